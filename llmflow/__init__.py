@@ -1,0 +1,1 @@
+"""The inference service for a Slurm cluster that several institutions share."""

@@ -1,0 +1,1 @@
+"""The admin API, served by Hypercorn on a listener of its own."""

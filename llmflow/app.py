@@ -1,0 +1,116 @@
+"""Builds a running gateway from its settings. Several can live in one process."""
+
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import trio
+
+from llmflow import state
+from llmflow.admin.api import create_admin_app
+from llmflow.admin.serving import open_local_socket, serve_admin
+from llmflow.config.credentials import server_context
+from llmflow.config.settings import Settings
+from llmflow.config.values import Address
+from llmflow.errors import OperatorError
+from llmflow.gateway.core import Gateway
+from llmflow.store.database import StoreUnavailable
+from llmflow.store.opening import open_store
+from llmflow.wire.server import Server, ServerOptions, open_listener
+
+log = logging.getLogger(__name__)
+
+LAST_WORDS = 1.0  # for clients to be told that their requests were ended
+LAST_FLUSH = 3.0
+_FIXED_AT_START = ("listen", "admin_listen", "state_dir", "store")
+
+
+class App:
+    def __init__(self, gateway: Gateway, listener: socket.socket, admin_listener: socket.socket) -> None:
+        settings = gateway.site.settings
+        self.gateway = gateway
+        self.tls = server_context(settings.tls) if settings.tls else None
+        self.url, self.admin_url = (
+            f"{'https' if self.tls else 'http'}://{Address(*one.getsockname()[:2])}"
+            for one in (listener, admin_listener)
+        )
+        self.server = Server(gateway.client_app, gateway.watch, self._server_options(settings))
+        self._listener = listener
+        self._serving = trio.CancelScope()
+        self._served = trio.Event()
+
+    def reload(self, settings: Settings) -> None:
+        """No request is dropped. What only a restart can change stays as it was."""
+        current = self.gateway.site.settings
+        fixed = [*_FIXED_AT_START, *(["tls"] if bool(settings.tls) != bool(self.tls) else [])]
+        if changed := [name for name in fixed if getattr(settings, name) != getattr(current, name)]:
+            log.warning("A change to %s takes a restart, and is not applied.", " and ".join(changed))
+        settings = settings.model_copy(update={name: getattr(current, name) for name in fixed})
+        self.gateway.reconfigure(settings)
+        if self.tls and settings.tls:
+            self.tls.load_cert_chain(settings.tls.cert_file, settings.tls.key_file, password="")
+        self.server.options = self._server_options(settings)
+
+    async def serve_clients(self) -> None:
+        with self._serving:
+            await self.server.serve(self._listener)
+        self._served.set()
+
+    async def drain(self, timeout: float) -> None:
+        """Take no new request, give the others `timeout` to finish, and store their records."""
+        self.gateway.draining = True
+        self.server.drain()
+        with trio.move_on_after(timeout):
+            await self._served.wait()
+        self.gateway.turn_away()
+        self._serving.deadline = min(self._serving.deadline, trio.current_time() + LAST_WORDS)
+        await self._served.wait()
+        try:
+            with trio.fail_after(LAST_FLUSH):
+                await self.gateway.ledger.flush()
+        except (StoreUnavailable, trio.TooSlowError):
+            log.warning("Some usage stays in the spool. It will be stored at the next start.")
+
+    def _server_options(self, settings: Settings) -> ServerOptions:
+        limits = settings.limits
+        return ServerOptions(
+            tls=self.tls,
+            max_head_bytes=limits.max_header_bytes,
+            head_timeout=limits.read_header_timeout,
+            body_timeout=limits.read_timeout,
+            idle_timeout=limits.idle_timeout,
+            write_timeout=limits.write_timeout,
+        )
+
+
+@asynccontextmanager
+async def open_app(settings: Settings) -> AsyncIterator[App]:
+    """Leaving the block stops the gateway at once, unless it was drained before. Nothing goes unrecorded."""
+    async with AsyncExitStack() as stack:
+        stack.enter_context(state.claimed(settings.state_dir))
+        listener = stack.enter_context(_listen("listen", settings.listen))
+        admin_listener = stack.enter_context(_listen("admin_listen", settings.admin_listen))
+        dsn = settings.store.dsn_file
+        database = await stack.enter_async_context(open_store(dsn.value if dsn else None, settings.state_dir))
+        app = App(Gateway(settings, database), listener, admin_listener)
+        local_socket = stack.enter_context(open_local_socket(settings.state_dir))
+
+        # Two nurseries, so that the requests end, and are recorded, before the ledger does.
+        background = await stack.enter_async_context(trio.open_nursery())
+        stack.callback(background.cancel_scope.cancel)
+        await background.start(app.gateway.run)
+        background.start_soon(serve_admin, create_admin_app(app.gateway), admin_listener, local_socket, app.tls)
+        async with trio.open_nursery() as clients:
+            clients.start_soon(app.serve_clients)
+            yield app
+            if not app.gateway.draining:
+                await app.drain(0)
+
+
+def _listen(name: str, address: Address) -> socket.socket:
+    try:
+        return open_listener(*address)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise OperatorError(f"Cannot listen on {address}: {cause}. Free it, or change {name}.") from None

@@ -1,0 +1,45 @@
+"""The `llmflow` command. A subcommand's module is imported only when it is called, so that all start quickly."""
+
+import importlib
+from typing import Any
+
+import click
+
+from llmflow.errors import OperatorError, Refusal
+
+_MODULES = {
+    "check-config": "serve",
+    "demo": "demo",
+    "export": "export",
+    "key": "key",
+    "serve": "serve",
+    "share": "share",
+    "simulate": "simulate",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        module = importlib.import_module(f"llmflow.cli.{_MODULES[cmd_name]}")
+        return getattr(module, cmd_name.replace("-", "_"))  # type: ignore[no-any-return]
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except* (OperatorError, Refusal) as group:
+            error: BaseException = group
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            click.echo(error, err=True)
+        raise click.exceptions.Exit(1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="llmflow")
+def main() -> None:
+    """Fair-share inference for a Slurm cluster that several institutions share."""

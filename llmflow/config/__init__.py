@@ -1,0 +1,1 @@
+"""The configuration: HCL text to typed settings, with every mistake reported at its place."""

@@ -1,0 +1,91 @@
+"""The rules that span several settings.
+
+They read the file's raw values and pass over those of the wrong type, so that their findings can be
+listed in the same run as the type errors.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from llmflow.config.settings import GPU_HOURS
+from llmflow.dialects.rebuilding import RESERVED_FIELDS
+from llmflow.errors import did_you_mean
+
+Place = tuple[str | int, ...]
+Findings = Iterator[tuple[Place, str]]
+Values = dict[str, Any]
+
+
+def inconsistencies(values: Values) -> Findings:
+    orgs, pools, models = (values.get(name, {}) for name in ("org", "pool", "model"))
+    yield from _too_much_shared({("org", name, "share"): org.get("share") for name, org in orgs.items()})
+    teams = ((team, ("org", name, "team", team)) for name, org in orgs.items() for team in org.get("team", {}))
+    yield from _repeated(teams, 'Another organisation has a team "{}". Team names are global: rename one.')
+    for name, pool in pools.items():
+        yield from _pool_shares(("pool", name, "shares"), _typed(pool, "shares", dict), orgs)
+    names = [(name, ("model", name)) for name in models]
+    aliases = [
+        (alias, ("model", name, "aliases"))
+        for name, model in models.items()
+        for alias in _typed(model, "aliases", list)
+    ]
+    yield from _repeated([*names, *aliases], '"{}" already names a model. Choose another alias.')
+    for name, model in models.items():
+        yield from _model(("model", name), model, pools)
+    listen = values.get("listen")
+    if isinstance(listen, str) and listen == values.get("admin_listen") and not listen.endswith(":0"):
+        yield ("admin_listen",), "admin_listen is the same as listen. Give it a port of its own."
+
+
+def _typed(section: Values, name: str, kind: type) -> Any:
+    value = section.get(name)
+    return value if isinstance(value, kind) else kind()
+
+
+def _repeated(named: Iterable[tuple[Any, Place]], message: str) -> Findings:
+    seen = set()
+    for name, place in named:
+        if str(name) in seen:
+            yield place, message.format(name)
+        seen.add(str(name))
+
+
+def _too_much_shared(shares: dict[Place, Any]) -> Findings:
+    fractions = {place: share for place, share in shares.items() if type(share) in (int, float) and share <= 1}
+    total = sum(fractions.values())
+    if total > 1 + 1e-9:
+        yield (
+            list(fractions)[-1],
+            f"The shares add up to {total:g}. They are fractions: keep the sum within 1.",
+        )
+
+
+def _pool_shares(place: Place, shares: Values, orgs: Values) -> Findings:
+    yield from _too_much_shared({(*place, name): share for name, share in shares.items()})
+    for name in shares.keys() - orgs.keys():
+        yield place, f'There is no org "{name}".{did_you_mean(name, orgs)}'
+
+
+def _model(place: Place, model: Values, pools: Values) -> Findings:
+    upstreams = model.get("upstream", {})
+    if not upstreams:
+        yield place, 'This model has no instance. Add: upstream "NAME" { base_url = "http://HOST:PORT" }'
+    undeclared = [name for name, upstream in upstreams.items() if "capacity" not in upstream]
+    pool = model.get("pool")
+    if undeclared and len(undeclared) < len(upstreams):
+        yield (
+            (*place, "upstream", undeclared[0]),
+            "Give a capacity to all of a model's upstreams, or to none.",
+        )
+    elif undeclared and isinstance(pool, str) and pool in pools and pools[pool].get("capacity", 0) == 0:
+        yield ("pool", pool), f'This pool has no slots for "{place[1]}". Set capacity to a number or "auto".'
+    if isinstance(pool, str) and pool not in pools:
+        remedy = did_you_mean(pool, pools) or f' Add: pool "{pool}" {{ capacity = "auto" }}'
+        yield (*place, "pool"), f'There is no pool "{pool}".{remedy}'
+    for field in _typed(model, "extra_fields", list):
+        if isinstance(field, str) and field in RESERVED_FIELDS:
+            reason = "would let a client change its priority, its cache scope or its bill"
+            yield (*place, "extra_fields"), f'"{field}" {reason}. Remove it.'
+    cost = model.get("cost", {})
+    if cost.get("unit", GPU_HOURS) != GPU_HOURS and "price_date" not in cost:
+        yield (*place, "cost"), 'Prices in a currency need their date, such as: price_date = "2027-01-31"'

@@ -1,0 +1,1 @@
+"""What differs from one API to the next: its fields, its usage, its errors. No I/O."""

@@ -1,0 +1,86 @@
+"""The gateway's parts, put together: what the two apps serve, and the tasks that keep it running."""
+
+from datetime import UTC, datetime
+from functools import partial
+
+import trio
+
+from llmflow.config.credentials import master_key
+from llmflow.config.settings import Settings
+from llmflow.errors import Refusal
+from llmflow.gateway.client_app import ClientKeys, create_client_app
+from llmflow.gateway.health import Monitor, engine_client
+from llmflow.gateway.metrics import GatewayCollector, Tallies
+from llmflow.gateway.path import RequestPath
+from llmflow.gateway.site import Site
+from llmflow.gateway.upstreams import Upstream
+from llmflow.identity.failures import FailureLimit
+from llmflow.identity.keyring import Keyring
+from llmflow.ledger.ledger import Ledger
+from llmflow.ledger.past_usage import read_past_usage
+from llmflow.ledger.spool import Spool
+from llmflow.store.database import Database
+from llmflow.wire.channel import Watch
+
+RESTORE_TIMEOUT = 60
+
+
+class Gateway:
+    _tasks: trio.Nursery
+
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self.database = database
+        self.watch = Watch()
+        self.master_key = master_key(settings)
+        self.ledger = Ledger(Spool(settings.spool_dir), database, settings.store.spool_max_bytes)
+        self.keyring = Keyring(database, settings.key_cache_ttl)
+        self.failures = FailureLimit(settings.auth_failures_per_minute)
+        self.draining = False
+        tallies = Tallies()
+        self.path = RequestPath(Site(settings, self.watch, trio.current_time()), self.ledger, tallies)
+        self.collector = GatewayCollector(lambda: self.site, tallies, self.ledger)
+        self.client_app = create_client_app(self.path, ClientKeys(self.keyring, self.failures, tallies), self.trouble)
+
+    @property
+    def site(self) -> Site:
+        return self.path.site
+
+    def trouble(self) -> str | None:
+        """Why it takes no requests, if it does not. Losing the store alone is no reason."""
+        return "draining" if self.draining else "the spool is full" if self.ledger.full else None
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        await self.ledger.flush()
+        settings = self.site.settings
+        query = partial(read_past_usage, settings.fairshare.half_life, datetime.now(UTC))
+        self.site.restore_usage(await self.database.run(query, RESTORE_TIMEOUT), trio.current_time())
+        try:
+            async with trio.open_nursery() as self._tasks:
+                for task in (self.watch.run, self.ledger.run, self.keyring.run):
+                    self._tasks.start_soon(task)
+                for upstream in self.site.upstreams():
+                    self._monitor(upstream)
+                task_status.started()
+        finally:
+            for upstream in self.site.upstreams():
+                upstream.connections.close()
+
+    def reconfigure(self, settings: Settings) -> None:
+        """All or nothing: whatever can fail comes first."""
+        new_master_key = master_key(settings)
+        known = set(self.site.upstreams())
+        self.path.site = Site(settings, self.watch, trio.current_time(), self.site)
+        self.master_key = new_master_key
+        self.keyring.recheck_interval = settings.key_cache_ttl
+        self.failures.per_minute = settings.auth_failures_per_minute
+        for upstream in set(self.site.upstreams()) - known:
+            self._monitor(upstream)
+
+    def turn_away(self) -> None:
+        """End every request with an error that tells SDKs to try again."""
+        for exchange in self.path.exchanges:
+            exchange.interrupt(Refusal(503, "shutting_down", "llmflow is restarting. Try again.", retry_after=5))
+
+    def _monitor(self, upstream: Upstream) -> None:
+        monitor = Monitor(upstream, engine_client(upstream.url), lambda: self.site.settings.health)
+        self._tasks.start_soon(monitor.run)

@@ -1,0 +1,147 @@
+"""Everything that one configuration decides, in the form that the request path reads.
+
+A reload builds a new site, which takes over the instances, the requests and the usage of the old one.
+"""
+
+import base64
+import hmac
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from llmflow.config import sharing
+from llmflow.config.credentials import cache_salt_key
+from llmflow.config.settings import GPU_HOURS, Model, Settings
+from llmflow.dialects.rebuilding import ModelRules
+from llmflow.errors import Refusal
+from llmflow.fairshare.accounts import Account, account_id
+from llmflow.fairshare.scheduler import Scheduler
+from llmflow.fairshare.tickets import Lane
+from llmflow.gateway.affinity import Affinity
+from llmflow.gateway.upstreams import Upstream
+from llmflow.identity.keyring import MAX_VALID
+from llmflow.identity.keys import Key, member
+from llmflow.ledger.records import Prices
+from llmflow.wire.channel import Watch
+
+
+class Route:
+    """A model as it is served."""
+
+    def __init__(self, name: str, model: Model, upstreams: list[Upstream], previous: "Route | None") -> None:
+        self.name = name
+        self.pool = model.pool
+        self.upstreams = upstreams
+        self.lane = Lane(list(upstreams))
+        self.rules = ModelRules(
+            name,
+            frozenset(model.extra_fields),
+            frozenset(domain.lower() for domain in model.media_domains),
+            model.max_width,
+        )
+        self.served_name = msgspec.json.encode(model.upstream_model or name)
+        self.batch = model.request_class == "batch"
+        self.prices = Prices.from_settings(model.cost) if model.cost else None
+        self.unit = model.cost.unit if model.cost else GPU_HOURS
+        self.affinity: Affinity = previous.affinity if previous else Affinity()
+
+
+class Caller:
+    """A key, with what the configuration makes of it."""
+
+    __slots__ = ("account", "key", "member", "salt")
+
+    def __init__(self, key: Key, account: Account, salt: str | None) -> None:
+        self.key = key
+        self.account = account
+        self.member = member(key.person, key.id)
+        self.salt = salt
+
+
+class Site:
+    def __init__(self, settings: Settings, watch: Watch, now: float, previous: "Site | None" = None) -> None:
+        self.settings = settings
+        self.accounts = sharing.account_tree(settings)
+        self._salt_key = cache_salt_key(settings).encode()
+        self._callers: dict[str, Caller] = {}
+
+        kept = {(one.model, one.name, one.url): one for one in (previous.upstreams() if previous else ())}
+        self.routes: dict[str, Route] = {}
+        self.rules: dict[str, ModelRules] = {}
+        for name, model in settings.model.items():
+            upstreams = []
+            for label, described in model.upstream.items():
+                identity = (name, label, described.base_url)
+                upstreams.append(kept.pop(identity) if identity in kept else Upstream(*identity, watch))
+                upstreams[-1].configure(model, described)
+            route = self.routes[name] = Route(name, model, upstreams, previous.routes.get(name) if previous else None)
+            self.rules |= dict.fromkeys([name, *model.aliases], route.rules)
+        for removed in kept.values():
+            removed.connections.close()
+
+        self.schedulers = {
+            arena: self._schedule(arena, names, now) for arena, names in sharing.arenas(settings).items()
+        }
+        if previous:
+            self._take_over(previous, now)
+
+    def upstreams(self) -> Iterator[Upstream]:
+        return (upstream for route in self.routes.values() for upstream in route.upstreams)
+
+    def caller(self, key: Key) -> Caller:
+        if caller := self._callers.get(key.id):
+            return caller
+        account = self.accounts.by_id.get(key.account)
+        if account is None:
+            name = key.account.replace(":", " ", 1)
+            raise Refusal(403, "account_removed", f"This key's {name} no longer exists. Ask for a new key.")
+        if len(self._callers) >= MAX_VALID:
+            del self._callers[next(iter(self._callers))]
+        caller = self._callers[key.id] = Caller(key, account, self._salt(key, account))
+        return caller
+
+    def restore_usage(self, rows: Iterable[Mapping[str, Any]], now: float) -> None:
+        for row in rows:
+            route = self.routes.get(row["model"])
+            account = self.accounts.by_id.get(account_id(row["org"], row["team"], row["project"]))
+            if route and account:
+                tree = route.lane.scheduler.tree
+                tree.charge(tree.leaf(account, member(row["person"], row["key_id"])), row["slot_seconds"], now)
+
+    def _salt(self, key: Key, account: Account) -> str | None:
+        """Stable for a scope, or nothing would be cached, and unguessable, or a client could borrow another's."""
+        scope = {
+            "org": account_id(account.org, None, None),
+            "team": account_id(account.org, account.team, None),
+            "key": f"key:{key.id}",
+        }.get(self.settings.cache_isolation)
+        if scope is None:
+            return None
+        return base64.urlsafe_b64encode(hmac.digest(self._salt_key, scope.encode(), "sha256")).decode().rstrip("=")
+
+    def _schedule(self, arena: sharing.Arena, models: list[str], now: float) -> Scheduler:
+        policy = sharing.policy(self.settings, arena)
+        routes = [self.routes[name] for name in models]
+        engines = len({upstream.url for route in routes for upstream in route.upstreams})
+        for route in routes:
+            for upstream in route.upstreams:
+                upstream.lane = route.lane
+                upstream.nominal_slots = policy.capacity / engines if policy.capacity else upstream.declared
+        return Scheduler(policy, [route.lane for route in routes], now)
+
+    def _take_over(self, previous: "Site", now: float) -> None:
+        """Requests for a model that is gone stay with the old scheduler, and finish there."""
+        lanes = {old.lane: self.routes[name].lane for name, old in previous.routes.items() if name in self.routes}
+        tickets = []
+        for arena, old in previous.schedulers.items():
+            tickets += sorted([*old.running, *old.waiting], key=lambda ticket: ticket.number)
+            if new := self.schedulers.get(arena):
+                for (account, name), leaf in old.tree.leaves.items():
+                    if successor := self.accounts.by_id.get(account.id):
+                        new.tree.charge(new.tree.leaf(successor, name), old.tree.usage(leaf, now), now)
+        for ticket in tickets:
+            if lane := lanes.get(ticket.lane):
+                lane.scheduler.adopt(ticket, lane, self.accounts.by_id.get(ticket.account.id, ticket.account))
+        for scheduler in (*previous.schedulers.values(), *self.schedulers.values()):
+            scheduler.refresh(now)

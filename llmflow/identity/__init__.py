@@ -1,0 +1,1 @@
+"""Who is calling: API keys, and the limit on failed attempts."""

@@ -1,0 +1,81 @@
+"""API keys in the store. A secret is 256 random bits, so its plain SHA-256 is all that needs keeping."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+from datetime import datetime
+
+from llmflow.config.settings import RequestClass
+from llmflow.store.database import Connection
+
+PREFIX = "llmf-"
+
+
+@dataclass(frozen=True, eq=False)
+class Key:
+    id: str
+    digest: bytes
+    account: str
+    person: str | None
+    name: str
+    request_class: RequestClass
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+_COLUMNS = "id, digest, account, person, name, class AS request_class, created_at, revoked_at"
+
+
+def digest(secret: bytes) -> bytes:
+    return hashlib.sha256(secret).digest()
+
+
+def member(person: str | None, key_id: str) -> str:
+    """Who competes for slots: the person, whichever key they use, or else the key itself."""
+    return person or f"key:{key_id}"
+
+
+def create_key(
+    connection: Connection, *, account: str, person: str | None, name: str, request_class: RequestClass
+) -> tuple[Key, str]:
+    """The key, and its secret, which cannot be had again."""
+    secret = PREFIX + secrets.token_urlsafe(32)
+    [row] = connection.execute(
+        f"INSERT INTO api_keys (id, digest, account, person, name, class) VALUES (%s, %s, %s, %s, %s, %s)"
+        f" RETURNING {_COLUMNS}",
+        [f"k{secrets.token_hex(8)}", digest(secret.encode()), account, person, name, request_class],
+    )
+    return Key(**row), secret
+
+
+def find_valid_keys(digests: list[bytes], connection: Connection) -> list[Key]:
+    query = f"SELECT {_COLUMNS} FROM api_keys WHERE digest = ANY(%s) AND revoked_at IS NULL"
+    return [Key(**row) for row in connection.execute(query, [digests])]
+
+
+def find_revoked_digests(digests: list[bytes], connection: Connection) -> list[bytes]:
+    query = """
+        SELECT wanted FROM unnest(%s::bytea[]) AS wanted
+        WHERE NOT EXISTS (SELECT FROM api_keys WHERE digest = wanted AND revoked_at IS NULL)
+    """
+    return [row["wanted"] for row in connection.execute(query, [digests])]
+
+
+def list_keys(
+    connection: Connection, *, accounts: list[str] | None, person: str | None, after: str, limit: int
+) -> list[Key]:
+    query = f"""
+        SELECT {_COLUMNS} FROM api_keys
+        WHERE id > %(after)s
+          AND (%(accounts)s::text[] IS NULL OR account = ANY(%(accounts)s))
+          AND (%(person)s::text IS NULL OR person = %(person)s)
+        ORDER BY id LIMIT %(limit)s
+    """
+    rows = connection.execute(query, {"accounts": accounts, "person": person, "after": after, "limit": limit})
+    return [Key(**row) for row in rows]
+
+
+def revoke_key(key_id: str, connection: Connection) -> Key | None:
+    query = f"UPDATE api_keys SET revoked_at = coalesce(revoked_at, now()) WHERE id = %s RETURNING {_COLUMNS}"
+    row = connection.execute(query, [key_id]).fetchone()
+    return Key(**row) if row else None

@@ -1,0 +1,76 @@
+"""The usage record and its price. Money is a whole number of billionths of its unit."""
+
+from decimal import Decimal
+from typing import NamedTuple
+
+import msgspec
+
+from llmflow.config.settings import Cost
+from llmflow.dialects.dialect import Usage
+
+NANO = 10**9
+_MILLION = 10**6
+
+
+class Series(msgspec.Struct, frozen=True, gc=False):
+    """What usage is grouped by."""
+
+    org: str
+    team: str | None
+    project: str | None
+    person: str | None
+    key_id: str
+    model: str
+    pool: str
+    request_class: str = msgspec.field(name="class")
+    unit: str
+
+
+class Record(msgspec.Struct, gc=False):
+    """The fields are the columns of `usage_records`, and as JSON they are the spool's format."""
+
+    id: str
+    ended_us: int  # since 1970
+    series: Series
+    route: str
+    instance: str | None
+    status: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    estimated: bool
+    cost_nano: int | None
+    width: int
+    slot_us: int
+    gpu_us: int | None
+    discarded_slot_us: int
+    discarded_gpu_us: int | None
+    wait_us: int
+    latency_us: int
+    reclaims: int
+    priority: int
+    borrowed: bool
+    stream: bool
+
+
+class Prices(NamedTuple):
+    """In billionths of the unit, for a million tokens."""
+
+    prompt: int
+    cached: int
+    completion: int
+
+    @classmethod
+    def from_settings(cls, cost: Cost) -> "Prices":
+        cached = cost.input_per_mtok if cost.cached_per_mtok is None else cost.cached_per_mtok
+        prices = (cost.input_per_mtok, cached, cost.output_per_mtok)
+        return cls(*(round(Decimal(str(price)) * NANO) for price in prices))
+
+    def cost(self, usage: Usage) -> int:
+        """Rounded once, to the nearest billionth."""
+        total = (
+            (usage.prompt_tokens - usage.cached_tokens) * self.prompt
+            + usage.cached_tokens * self.cached
+            + usage.completion_tokens * self.completion
+        )
+        return (total + _MILLION // 2) // _MILLION

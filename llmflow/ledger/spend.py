@@ -1,0 +1,174 @@
+"""Sums of usage over a period, read from the rollups."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from typing import Any, Literal
+
+from psycopg import sql
+
+from llmflow.config.settings import GPU_HOURS
+from llmflow.errors import Refusal, did_you_mean
+from llmflow.ledger.records import NANO
+from llmflow.store.database import Connection
+from llmflow.tables import as_csv, as_json, as_parsable2
+
+Format = Literal["json", "csv", "parsable2"]
+
+MAX_DAYS = 366
+MAX_ROWS = 100_000
+TIMEOUT = 60
+
+DIMENSIONS = {
+    "org": "org",
+    "team": "team",
+    "project": "project",
+    "user": "person",
+    "key": "key_id",
+    "model": "model",
+    "pool": "pool",
+    "class": "class",
+    "day": "day",
+}
+COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
+MEASURES = (
+    *COUNTS,
+    "gpu_hours",
+    "estimated_requests",
+    "cost",
+    "unit",
+    "occupied_gpu_hours",
+    "slot_hours",
+    "borrowed_slot_hours",
+    "discarded_slot_hours",
+    "wait_seconds",
+    "unserved_requests",
+)
+
+_HOUR_US = 3600 * 10**6
+_SPEND = """
+WITH totals AS (
+    SELECT series, {day} AS day, sum(requests) AS requests, sum(unserved) AS unserved,
+           sum(estimated) AS estimated, sum(prompt_tokens) AS prompt_tokens,
+           sum(cached_tokens) AS cached_tokens, sum(completion_tokens) AS completion_tokens,
+           sum(cost_nano) AS cost_nano, sum(gpu_us) AS gpu_us, sum(slot_us) AS slot_us,
+           sum(slot_us) FILTER (WHERE borrowed) AS borrowed_us, sum(discarded_slot_us) AS discarded_us,
+           sum(wait_us) AS wait_us
+    FROM usage_rollups
+    WHERE bucket >= %(start)s AND bucket < %(end)s
+    GROUP BY 1, 2
+)
+SELECT {groups}, sum(requests) AS requests, sum(unserved) AS unserved, sum(estimated) AS estimated,
+       sum(prompt_tokens) AS prompt_tokens, sum(cached_tokens) AS cached_tokens,
+       sum(completion_tokens) AS completion_tokens, sum(cost_nano) AS cost_nano, sum(gpu_us) AS gpu_us,
+       sum(slot_us) AS slot_us, coalesce(sum(borrowed_us), 0) AS borrowed_us,
+       sum(discarded_us) AS discarded_us, sum(wait_us) AS wait_us
+FROM totals JOIN usage_series ON usage_series.id = totals.series
+GROUP BY {groups}
+ORDER BY {groups}
+LIMIT %(limit)s
+"""
+
+
+@dataclass(frozen=True)
+class SpendQuery:
+    start: datetime
+    end: datetime  # not included
+    group_by: tuple[str, ...]
+    max_rows: int = MAX_ROWS
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (*self.group_by, *MEASURES)
+
+
+def parse_query(
+    start: str | None,
+    end: str | None,
+    group_by: str,
+    now: datetime,
+    max_days: int = MAX_DAYS,
+    max_rows: int = MAX_ROWS,
+) -> SpendQuery:
+    """Without `end` the period runs to the end of this month, and without `start` from the start of its own."""
+    this_month = _month_start(now)
+    until = _instant("to", end) if end else _month_start(this_month + timedelta(days=31))
+    since = _instant("from", start) if start else _month_start(until - timedelta(seconds=1))
+    if since >= until:
+        raise Refusal(400, "invalid_period", "from must be before to, which is not included in the period.")
+    if until - since > timedelta(days=max_days):
+        raise Refusal(400, "invalid_period", f"A period may be {max_days} days at most. Ask for it in parts.")
+    names = tuple(dict.fromkeys(group_by.lower().replace(",", " ").split()))
+    for name in names:
+        if name not in DIMENSIONS:
+            remedy = did_you_mean(name, DIMENSIONS) or f" Choose among {', '.join(DIMENSIONS)}."
+            raise Refusal(400, "invalid_group", f'Usage cannot be grouped by "{name[:64]}".{remedy}')
+    return SpendQuery(since, until, names, max_rows)
+
+
+def _month_start(instant: datetime) -> datetime:
+    return datetime(instant.year, instant.month, 1, tzinfo=UTC)
+
+
+def _instant(name: str, text: str) -> datetime:
+    # A month alone is its first day, and a query string turns the + of an offset into a space.
+    text = re.sub(r"^(\d{4}-\d\d)$", r"\1-01", text.strip())
+    text = re.sub(r"(?<=T)(\S+) (?=\d\d:?\d\d$)", r"\1+", text)
+    try:
+        instant = datetime.fromisoformat(text)
+        instant = instant.astimezone(UTC) if instant.tzinfo else instant.replace(tzinfo=UTC)
+        if instant.year < 1970:
+            raise ValueError
+    except (ValueError, OverflowError):
+        message = f"{name} must be a date such as 2027-01-31, or a time such as 2027-01-31T08:15+01:00."
+        raise Refusal(400, "invalid_period", message, name) from None
+    if instant.timestamp() % 900:
+        message = f"Usage is summed by quarter hours, so {name} must fall on one: :00, :15, :30 or :45."
+        raise Refusal(400, "invalid_period", message, name)
+    return instant
+
+
+def read_spend(query: SpendQuery, connection: Connection) -> list[dict[str, Any]]:
+    """One row for each group and unit, with `query.columns`. Fractions are `Decimal`."""
+    groups = sql.SQL(", ").join(map(sql.Identifier, [*(DIMENSIONS[name] for name in query.group_by), "unit"]))
+    day = sql.SQL("bucket::date" if "day" in query.group_by else "NULL::date")
+    found = connection.execute(
+        sql.SQL(_SPEND).format(groups=groups, day=day),
+        {"start": query.start, "end": query.end, "limit": query.max_rows + 1},
+    ).fetchall()
+    if len(found) > query.max_rows:
+        message = f"The report has more than {query.max_rows} rows. Group by less, or shorten the period."
+        raise Refusal(413, "too_many_rows", message)
+    return [_row(query, sums) for sums in found]
+
+
+def render_spend(query: SpendQuery, output: Format, connection: Connection) -> str:
+    rows = read_spend(query, connection)
+    if output != "json":
+        return (as_csv if output == "csv" else as_parsable2)(query.columns, rows)
+    units = {row["unit"] for row in rows} or {GPU_HOURS}
+    unit = units.pop() if len(units) == 1 else "per_row"
+    return as_json({"from": query.start, "to": query.end, "group_by": query.group_by, "unit": unit, "rows": rows})
+
+
+def _row(query: SpendQuery, sums: dict[str, Any]) -> dict[str, Any]:
+    cost = _divided(sums["cost_nano"], NANO)
+    return {
+        **{name: sums[DIMENSIONS[name]] for name in query.group_by},
+        **{name: int(sums[name]) for name in COUNTS},
+        "gpu_hours": cost if sums["unit"] == GPU_HOURS else Decimal(0),
+        "estimated_requests": int(sums["estimated"]),
+        "cost": cost,
+        "unit": sums["unit"],
+        "occupied_gpu_hours": _divided(sums["gpu_us"], _HOUR_US),
+        "slot_hours": _divided(sums["slot_us"], _HOUR_US),
+        "borrowed_slot_hours": _divided(sums["borrowed_us"], _HOUR_US),
+        "discarded_slot_hours": _divided(sums["discarded_us"], _HOUR_US),
+        "wait_seconds": _divided(sums["wait_us"], 10**6),
+        "unserved_requests": int(sums["unserved"]),
+    }
+
+
+def _divided(total: Decimal | None, unit: int) -> Decimal | None:
+    return None if total is None else Decimal(f"{round(total / unit, 9).normalize():f}")
