@@ -17,7 +17,8 @@ from llmflow.errors import OperatorError
 from llmflow.gateway.core import Gateway
 from llmflow.store.database import StoreUnavailable
 from llmflow.store.opening import open_store
-from llmflow.wire.server import Server, ServerOptions, open_listener
+from llmflow.wire.calls import ServerOptions
+from llmflow.wire.server import Server, open_listener
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class App:
             f"{'https' if self.tls else 'http'}://{Address(*one.getsockname()[:2])}"
             for one in (listener, admin_listener)
         )
-        self.server = Server(gateway.client_app, gateway.watch, self._server_options(settings))
+        self.server = Server(gateway.client_app.handle, gateway.watch, self._server_options(settings))
         self._listener = listener
         self._serving = trio.CancelScope()
         self._served = trio.Event()
@@ -50,7 +51,7 @@ class App:
         self.gateway.reconfigure(settings)
         if self.tls and settings.tls:
             self.tls.load_cert_chain(settings.tls.cert_file, settings.tls.key_file, password="")
-        self.server.options = self._server_options(settings)
+        self.server.configure(self._server_options(settings))
 
     async def serve_clients(self) -> None:
         with self._serving:

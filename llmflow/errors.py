@@ -27,6 +27,15 @@ class Refusal(Exception):
     def __str__(self) -> str:
         return self.message
 
+    @property
+    def headers(self) -> dict[str, str]:
+        headers = {"content-type": "application/json"}
+        if self.status == 401:
+            headers["www-authenticate"] = "Bearer"
+        if self.retry_after is not None:
+            headers["retry-after"] = str(self.retry_after)
+        return headers
+
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message about an unknown name; empty when nothing is close."""

@@ -1,9 +1,7 @@
 """The admin app: its routes, who may call them, and the shape of its errors."""
 
-import hmac
 from importlib.metadata import version
 
-import trio
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -11,11 +9,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llmflow.admin import keys, usage
+from llmflow.admin.authentication import Authentication
 from llmflow.errors import Refusal
-from llmflow.gateway.authentication import Authentication, bearer_token, client_address
 from llmflow.gateway.client_app import health_response, refusal_response
 from llmflow.gateway.core import Gateway
-from llmflow.identity.keys import digest
 from llmflow.store.database import StoreUnavailable
 
 MAX_BODY_BYTES = 64 * 1024
@@ -47,23 +44,7 @@ def create_admin_app(gateway: Gateway) -> ASGIApp:
         """Prometheus metrics. The metrics token opens this route too."""
         return Response(generate_latest(registry), media_type="text/plain; version=0.0.4; charset=utf-8")
 
-    async def identify(scope: Scope) -> str:
-        token = bearer_token(scope)
-        if not token:
-            raise Refusal(401, "missing_admin_key", "Send the master key as: Authorization: Bearer KEY")
-        if _matches(token, gateway.master_key):
-            return "master"
-        metrics_token = gateway.site.settings.metrics_token_file
-        if scope["path"] == "/metrics" and metrics_token and _matches(token, metrics_token.value):
-            return "metrics"
-        wrong = Refusal(401, "invalid_admin_key", "This is not the master key.")
-        raise gateway.failures.refusal(client_address(scope), wrong, trio.current_time())
-
-    return _Hardened(Authentication(api, identify, public={"/healthz"}))
-
-
-def _matches(token: bytes, secret: str) -> bool:
-    return hmac.compare_digest(digest(token), digest(secret.encode()))
+    return _Hardened(Authentication(api, gateway))
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -74,7 +55,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
         error = Refusal(400, "invalid_request", "; ".join(problems).encode(errors="replace").decode() + ".")
     elif isinstance(error, HTTPException):
         error = Refusal(error.status_code, "invalid_request", f"{error.detail}. /openapi.json describes the API.")
-    return refusal_response(request, error)
+    assert isinstance(error, Refusal)
+    return refusal_response(error)
 
 
 class _Hardened:

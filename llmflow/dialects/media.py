@@ -34,7 +34,7 @@ class _TextMessage(msgspec.Struct, gc=False):
 _decode_plain_text = msgspec.json.Decoder(list[_TextMessage | str | int | list[int]] | str).decode
 
 
-def scope_media(prompt: msgspec.Raw, salt: str | None, domains: frozenset[str]) -> msgspec.Raw:
+def scope_media(prompt: msgspec.Raw, salt: bytes, domains: frozenset[str]) -> msgspec.Raw:
     """Check the URLs in a conversation or a list of them, and make its media ids the tenant's own."""
     try:
         _decode_plain_text(prompt)
@@ -48,7 +48,7 @@ def scope_media(prompt: msgspec.Raw, salt: str | None, domains: frozenset[str]) 
         for key in _URL_KEYS:
             _check_url(part.get(key), key, domains)
         if salt and part.get("uuid") is not None:
-            part["uuid"] = "llmf-" + hmac.digest(salt.encode(), str(part["uuid"]).encode(), "sha256").hex()
+            part["uuid"] = "llmf-" + hmac.digest(salt, str(part["uuid"]).encode(), "sha256").hex()
             changed = True
     return msgspec.Raw(msgspec.json.encode(conversations)) if changed else prompt
 

@@ -55,21 +55,21 @@ _RUNNING_USAGE = msgspec.Raw(b'{"include_usage":true,"continuous_usage_stats":tr
 
 
 def _generation_demand(fields: Fields) -> Demand:
-    demand = Demand(1, _N.read(fields) or 1, _MAX_TOKENS.read(fields))
-    if _STREAM.read(fields):
+    demand = Demand(1, ("n" in fields and _N.read(fields)) or 1, _MAX_TOKENS.read(fields))
+    if "stream" in fields and _STREAM.read(fields):
         demand.stream = True
         if (options := _STREAM_OPTIONS.read(fields)) and options.include_usage:
             demand.wants_usage = True
             demand.wants_running_usage = bool(options.continuous_usage_stats)
         fields["stream_options"] = _RUNNING_USAGE
-    else:
-        fields.pop("stream_options", None)
+    elif "stream_options" in fields:
+        del fields["stream_options"]
     return demand
 
 
 def _chat_demand(fields: Fields) -> Demand:
     demand = _generation_demand(fields)
-    if (preferred := _MAX_COMPLETION_TOKENS.read(fields)) is not None:
+    if "max_completion_tokens" in fields and (preferred := _MAX_COMPLETION_TOKENS.read(fields)) is not None:
         demand.max_tokens = preferred
     return demand
 

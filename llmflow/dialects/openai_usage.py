@@ -10,7 +10,7 @@ import msgspec
 from llmflow.dialects.dialect import Demand, TokenCount, Usage
 
 _USAGE_KEY = b'"usage":'
-_USAGE = re.compile(rb'"usage": ?(\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\})')
+_USAGE = re.compile(rb'"usage": ?\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}')
 _CHOICES = re.compile(rb'"choices": ?\[(?:\]|\{"index": ?([0-9]{1,9}))')
 _ERROR_CODE = re.compile(rb'"code": ?([45][0-9][0-9])\b')
 DONE = b"data: [DONE]"
@@ -26,13 +26,17 @@ class _Reported(msgspec.Struct, gc=False):
     prompt_tokens_details: _PromptDetails | None = None
 
 
-_decode_reported = msgspec.json.Decoder(_Reported).decode
+class _Answer(msgspec.Struct, gc=False):
+    usage: _Reported
 
 
-def _decode(usage: bytes) -> Usage | None:
+_decode_answer = msgspec.json.Decoder(_Answer).decode
+
+
+def _usage_of(answer: bytes) -> Usage | None:
     try:
-        reported = _decode_reported(usage)
-    except msgspec.DecodeError:
+        reported = _decode_answer(answer).usage
+    except (msgspec.DecodeError, RecursionError):
         return None
     details = reported.prompt_tokens_details
     cached = min(details.cached_tokens or 0, reported.prompt_tokens) if details else 0
@@ -40,13 +44,11 @@ def _decode(usage: bytes) -> Usage | None:
 
 
 def read_usage(pieces: list[bytes]) -> Usage | None:
-    """Tries the end first, which spares copying an answer of many megabytes."""
-    for start in (-2, 0):
-        text = b"".join(pieces[start:])
-        at = text.rfind(_USAGE_KEY)
-        if at >= 0 and (found := _USAGE.match(text, at)):
-            return _decode(found[1])
-    return None
+    if len(pieces) > 2:  # the usage comes late, so the end alone usually spares reading many megabytes
+        _, key, end = b"".join(pieces[-2:]).rpartition(_USAGE_KEY)
+        if usage := _usage_of(b"{" + key + end):
+            return usage
+    return _usage_of(b"".join(pieces))
 
 
 class ChunkMeter:
@@ -75,11 +77,11 @@ class ChunkMeter:
                     continue
                 self._note(event)
             elif (choice := _CHOICES.search(event)) and choice[1] is None:
-                self._totals = found[1]
+                self._totals = found[0]
                 if not self._demand.wants_usage:
                     continue
             else:
-                self._running[choice[1] if choice else b"0"] = found[1]
+                self._running[choice[1] if choice else b"0"] = found[0]
                 if not self._demand.wants_running_usage:
                     before = event[:at].rstrip()
                     cut = before[:-1] if before.endswith(b",") else before + b'"usage":null'
@@ -96,12 +98,12 @@ class ChunkMeter:
             self._uncounted_chunks += 1
 
     def usage(self, prompt_estimate: int) -> Usage:
-        if self._totals and (totals := _decode(self._totals)):
+        if self._totals and (totals := _usage_of(b"{%b}" % self._totals)):
             return totals
         # Choices are numbered prompt by prompt, and each repeats its prompt's count.
         prompts, completion_tokens = {}, 0
         for index, counts in self._running.items():
-            if running := _decode(counts):
+            if running := _usage_of(b"{%b}" % counts):
                 prompts[int(index) // self._demand.choices] = running.prompt_tokens
                 completion_tokens += running.completion_tokens
         if prompts or not self._uncounted_chunks:

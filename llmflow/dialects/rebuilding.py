@@ -4,6 +4,7 @@ The top level is decoded and written again, so a repeated or escaped name cannot
 another to the engine. Large values stay as the bytes they came in.
 """
 
+import functools
 import re
 from collections.abc import Mapping
 
@@ -35,6 +36,7 @@ RESERVED_FIELDS = frozenset(
 """Never taken from a client, even when a model lists them in `extra_fields`."""
 
 MAX_DROPPED_NAMES = 32
+EXPECTED_OUTPUT = 1024  # tokens at most, since most answers stop far short of their max_tokens
 
 _decode_top_level = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
@@ -53,24 +55,21 @@ class Request(msgspec.Struct, gc=False):
     model: str  # its own name, whichever alias the client used
     demand: Demand
     width: int
-    payload: bytes  # a JSON object that starts with the prompt and lacks llmflow's own fields
+    rest: bytes  # what follows `body_opening` in the body, starting with the prompt
     prompt_bytes: int
+    prompt_estimate: int  # in tokens, for when the engine has not said
+    kv_estimate: int  # the tokens it will hold in the engine's cache
     dropped: str
 
-    @property
-    def prompt_estimate(self) -> int:
-        """In tokens, for when the engine has not said."""
-        return self.prompt_bytes // 4 + 1
 
-    def body(self, upstream_model: bytes, priority: int, salt: str | None) -> list[bytes | memoryview]:
-        """The pieces of the body for one attempt. `upstream_model` is in JSON."""
-        opening = b'{"model":%b,"priority":%d,' % (upstream_model, priority)
-        if salt:
-            opening += b'"cache_salt":"%b",' % salt.encode()
-        return [opening, memoryview(self.payload)[1:]]
+@functools.lru_cache(maxsize=4096)
+def body_opening(upstream_model: str, priority: int, salt: bytes) -> bytes:
+    """llmflow's own fields, which may differ from one attempt to the next."""
+    fields = {"model": upstream_model, "priority": priority} | ({"cache_salt": salt.decode()} if salt else {})
+    return _encode(fields)[:-1] + b","
 
 
-def rebuild(dialect: Dialect, body: bytes, models: Mapping[str, ModelRules], salt: str | None) -> Request:
+def rebuild(dialect: Dialect, body: bytes | bytearray, models: Mapping[str, ModelRules], salt: bytes) -> Request:
     """`models` has an entry for each name and alias. Raises `Refusal`."""
     try:
         if not body.isascii():
@@ -85,23 +84,21 @@ def rebuild(dialect: Dialect, body: bytes, models: Mapping[str, ModelRules], sal
     raise Refusal(400, "invalid_json", problem)
 
 
-def _rebuild(dialect: Dialect, sent: Fields, models: Mapping[str, ModelRules], salt: str | None) -> Request:
-    rules = find_model(_MODEL.read(sent), models)
+def _rebuild(dialect: Dialect, sent: Fields, models: Mapping[str, ModelRules], salt: bytes) -> Request:
+    name = _MODEL.read(sent)
+    rules = models.get(name) or find_model(name, models)
+    del sent["model"]
     kept: Fields = {}
     prompt_bytes = 0
     for name in dialect.prompt_fields:
         if name in sent:
-            kept[name] = scope_media(sent[name], salt, rules.media_domains)
-            prompt_bytes += len(kept[name])
+            kept[name] = prompt = scope_media(sent.pop(name), salt, rules.media_domains)
+            prompt_bytes += len(prompt)
     if not kept:
         name = dialect.prompt_fields[0]
         raise Refusal(400, "missing_field", f"{dialect.path} needs the field {name}.", name)
-    dropped = []
-    for name, value in sent.items():
-        if name in dialect.fields or name in rules.extra_fields:
-            kept.setdefault(name, value)
-        elif name != "model" and name not in kept:
-            dropped.append(name)
+    dropped = "" if dialect.fields.issuperset(sent) else _drop(sent, dialect.fields | rules.extra_fields)
+    kept |= sent
     demand = dialect.read_demand(kept)
     width = demand.prompts * demand.choices
     if width > rules.max_width:
@@ -111,7 +108,9 @@ def _rebuild(dialect: Dialect, sent: Fields, models: Mapping[str, ModelRules], s
             f"This request asks for {width} sequences (choices times prompts), and {rules.name} takes "
             f"{rules.max_width} at most. Split it into several requests.",
         )
-    return Request(rules.name, demand, width, _encode(kept), prompt_bytes, _list(dropped) if dropped else "")
+    prompt_tokens, most = prompt_bytes // 4 + 1, demand.max_tokens
+    kv_tokens = prompt_tokens + width * (EXPECTED_OUTPUT if most is None or most > EXPECTED_OUTPUT else most)
+    return Request(rules.name, demand, width, _encode(kept)[1:], prompt_bytes, prompt_tokens, kv_tokens, dropped)
 
 
 def find_model(name: str | None, models: Mapping[str, ModelRules]) -> ModelRules:
@@ -123,6 +122,10 @@ def find_model(name: str | None, models: Mapping[str, ModelRules]) -> ModelRules
     return models[name]
 
 
-def _list(names: list[str]) -> str:
+def _drop(sent: Fields, allowed: frozenset[str]) -> str:
+    """Returns the names that it removed, fit for a header."""
+    names = [name for name in sent if name not in allowed]
+    for name in names:
+        del sent[name]
     shown = [_UNSAFE_IN_HEADER.sub("?", name[:64]) or "?" for name in names[:MAX_DROPPED_NAMES]]
     return ", ".join(shown + ["..."] * (len(names) > MAX_DROPPED_NAMES))

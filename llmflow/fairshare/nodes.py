@@ -1,6 +1,6 @@
 """The account tree with its live counts, ordered so that a decision reads the ends of sorted lists.
 
-A change only marks its path dirty. The lists are brought up to date when a decision needs them, so a pool
+A change is only noted. The lists are brought up to date when a decision needs them, so a pool
 with nobody waiting never sorts anything. Then a changed node costs O(log siblings).
 
 Siblings with equal shares form a group and are apportioned together, so reservations cost one step for each
@@ -99,10 +99,6 @@ class Node:
     def level(self) -> float:
         """Lower is served first."""
         return 0 if self.share is None else self.usage / self.share if self.share else math.inf
-
-    def touch(self) -> None:
-        for node in self.path:
-            node.parent.dirty.add(node)
 
     def settle(self) -> None:
         """Bring the indexes up to date. The methods below need it after any change."""

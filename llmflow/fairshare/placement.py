@@ -23,15 +23,13 @@ def measure_lane(lane: Lane, capacity: int) -> None:
 def choose_instance(ticket: Ticket, leave_kv_room: bool) -> Instance | None:
     """The instance that has the prompt cached unless it is overloaded, or else the least loaded with room."""
     kv_limit = KV_FOR_STREAMS if leave_kv_room else 1
-    with_room = [
-        instance
-        for instance in ticket.lane.usable
-        if not instance.running
-        or (
+    with_room = []
+    for instance in ticket.lane.usable:
+        if not instance.running or (
             instance.running + ticket.slots <= instance.limit
             and (instance.tokens + ticket.tokens) * instance.kv_per_token <= kv_limit
-        )
-    ]
+        ):
+            with_room.append(instance)
     if len(with_room) <= 1:
         return with_room[0] if with_room else None
     least, preferred = least_loaded(ticket, with_room), ticket.preferred

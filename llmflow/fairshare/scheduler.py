@@ -63,8 +63,8 @@ class Scheduler:
             message = f"This model serves only accounts with a share of it, and {ticket.account} has none."
             raise Refusal(403, "no_share", f"{message} Use another account or another model.")
         ticket.number = next(self._numbers)
-        ticket.slots = min(ticket.width, ticket.lane.widest)
-        if not self.waiting and (instance := self._room(ticket, self._headroom_to_leave(ticket))):
+        ticket.slots = 1 if ticket.width == 1 else min(ticket.width, ticket.lane.widest)
+        if not self.waiting and (instance := self._room(ticket, ticket.stream and self._headroom_to_leave(ticket))):
             self._start(ticket, instance, now)
             return
         queue = leaf.lanes[ticket.lane].queue
@@ -85,7 +85,7 @@ class Scheduler:
         """From now on the ticket cannot be reclaimed."""
         self._withdraw(ticket)
         ticket.committed = True
-        ticket.leaf.touch()
+        self.tree.changed.add(ticket.leaf)
 
     def retry(self, ticket: Ticket, now: float) -> None:
         """Give up its slots and wait for others, in its old place."""
@@ -190,12 +190,14 @@ class Scheduler:
         for instance in lane.usable:
             if instance.running < instance.limit:
                 free += instance.limit - instance.running
-        return min(free, self.capacity - self._busy) if self.policy.capacity else free
+        unshared = self.capacity - self._busy
+        return unshared if unshared < free and self.policy.capacity else free
 
     def _room(self, ticket: Ticket, headroom: int) -> Instance | None:
-        if self._free_slots(ticket.lane) < min(ticket.slots + headroom, ticket.lane.slots):
+        free = self._free_slots(ticket.lane)
+        if free < ticket.slots + headroom and free < ticket.lane.slots:
             return None
-        return choose_instance(ticket, leave_kv_room=headroom > 0)
+        return choose_instance(ticket, headroom > 0)
 
     def _reclaim_for(self, ticket: Ticket, headroom: int, now: float) -> Instance | None:
         """Take back the fewest tickets that make room, or none at all if that cannot be done."""
@@ -313,7 +315,7 @@ class Scheduler:
         count, size = self._backlogs.get(ticket.account, (0, 0))
         self._backlogs[ticket.account] = (count + sign, size + sign * ticket.size)
         ticket.lane.waiting += sign
-        ticket.leaf.touch()
+        self.tree.changed.add(ticket.leaf)
 
 
 def _is_in_share(ticket: Ticket) -> bool:
@@ -323,5 +325,5 @@ def _is_in_share(ticket: Ticket) -> bool:
 
 def _weight(ticket: Ticket) -> float:
     lane = ticket.lane
-    weight = max(ticket.slots * lane.slot_weight, ticket.tokens * lane.token_weight)
-    return int(weight * 64) / 64  # sums of these are exact
+    by_slots, by_tokens = ticket.slots * lane.slot_weight, ticket.tokens * lane.token_weight
+    return (by_slots if by_slots > by_tokens else by_tokens) * 64.0 // 1.0 / 64.0  # sums of these are exact

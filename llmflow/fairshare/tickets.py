@@ -1,7 +1,9 @@
 """A request as the scheduler sees it, and the lane of the model that it asks for."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from llmflow.fairshare.accounts import Account
 from llmflow.fairshare.instances import Instance
@@ -9,6 +11,8 @@ from llmflow.fairshare.instances import Instance
 if TYPE_CHECKING:
     from llmflow.fairshare.nodes import Node
     from llmflow.fairshare.scheduler import Scheduler
+
+_UNTIL_SUBMITTED: Any = None
 
 
 class Lane:
@@ -27,45 +31,37 @@ class Lane:
         self.spare: dict[Ticket, None] = {}  # likewise, of the accounts that live on spare slots
 
 
-class Ticket:
-    """Waits while `instance` is None. Subclasses are told when that changes."""
+class Ticket(msgspec.Struct, eq=False, gc=False):
+    """Waits while `instance` is None. Subclasses are told when that changes.
 
-    leaf: "Node"
-    number: int  # its place in the queue, which it keeps when it is reclaimed
-    waiting_since: float
+    It is not garbage-collected, which makes its fields faster: leave no cycle through it once it is finished.
+    """
 
-    instance: Instance | None = None
+    lane: Lane
+    account: Account
+    member: str  # a person, or a key that has no owner
+    width: int = 1
+    tokens: int = 0
+    size: int = 0
+    batch: bool = False
+    stream: bool = False
     preferred: Instance | None = None  # has the prompt cached
     avoided: Collection[Instance] = ()  # have failed it
-    committed = False  # the client has seen part of the answer
-    borrowed = False
-    priority = 0
-    slots = 0
-    weight = 0.0
-    started_at = 0.0
-    waited = 0.0
-    reclaims = 0
-    reclaimed_in = 0  # the scheduler's round
 
-    def __init__(
-        self,
-        lane: Lane,
-        account: Account,
-        member: str,
-        width: int = 1,
-        tokens: int = 0,
-        size: int = 0,
-        batch: bool = False,
-        stream: bool = False,
-    ) -> None:
-        self.lane = lane
-        self.account = account
-        self.member = member  # a person, or a key that has no owner
-        self.width = width
-        self.tokens = tokens
-        self.size = size
-        self.batch = batch
-        self.stream = stream
+    # The scheduler's.
+    leaf: "Node" = _UNTIL_SUBMITTED
+    number: int = 0  # its place in the queue, which it keeps when it is reclaimed
+    instance: Instance | None = None
+    committed: bool = False  # the client has seen part of the answer
+    borrowed: bool = False
+    priority: int = 0
+    slots: int = 0
+    weight: float = 0.0
+    waiting_since: float = 0.0
+    started_at: float = 0.0
+    waited: float = 0.0
+    reclaims: int = 0
+    reclaimed_in: int = 0  # the scheduler's round
 
     def on_start(self) -> None:
         """It has its slots. Do not call the scheduler from here."""

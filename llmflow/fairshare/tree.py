@@ -22,6 +22,7 @@ class Tree:
         self.leaves: dict[tuple[Account, str], Node] = {}
         self.reserved: dict[str, int] = {}
         self.borrowers: set[Node] = set()  # the organisations that are over their reservations
+        self.changed: set[Node] = set()  # since the last decision
         self._orgs: dict[str, Node] = {}
         self._orders = itertools.count(1)
         self._half_life = half_life
@@ -63,7 +64,7 @@ class Tree:
     def add_load(self, leaf: Node, weight: float) -> None:
         for node in leaf.path:
             node.load += weight
-            node.parent.dirty.add(node)
+        self.changed.add(leaf)
         org = leaf.path[0]
         if org.load > org.group:
             self.borrowers.add(org)
@@ -76,12 +77,12 @@ class Tree:
         if half_lives > 64:
             for node in {*self.accounts.values(), *self.leaves.values()}:
                 node.usage = self.usage(node, now)
-                node.touch()
+                self.changed.add(node)
             self._epoch, half_lives = now, 0
         inflated = slot_seconds * 2**half_lives
         for node in leaf.path:
             node.usage += inflated
-            node.parent.dirty.add(node)
+        self.changed.add(leaf)
 
     def usage(self, node: Node, now: float) -> float:
         """Decayed slot-seconds."""
@@ -96,8 +97,16 @@ class Tree:
             self._ranked_at = now
         return self._ranks.get(org, LAST_RANK)
 
+    def settle(self) -> None:
+        if self.changed:
+            for changed in self.changed:
+                for node in changed.path:
+                    node.parent.dirty.add(node)
+            self.changed.clear()
+            self.root.settle()
+
     def next_waiter(self, lane: Lane) -> Ticket:
-        self.root.settle()
+        self.settle()
         node, reserved = self.root, 0
         while not node.is_leaf:
             child = node.next_child(lane, reserved)
@@ -106,7 +115,7 @@ class Tree:
 
     def reservations_along(self, leaf: Node) -> Iterator[tuple[Node, int, int]]:
         """Each ancestor from the organisation down, with its parent's reservation and its own."""
-        self.root.settle()
+        self.settle()
         reserved = 0
         for node in leaf.path:
             own = node.parent.reservation(node, reserved)

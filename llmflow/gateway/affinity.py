@@ -17,12 +17,12 @@ MAX_MARKS = 50_000
 _MARKS_IN_THREE_QUARTERS = 5
 
 
-def prefix_marks(request: Request, salt: str | None) -> list[int]:
+def prefix_marks(request: Request, salt: bytes) -> list[int]:
     """Checksums of ever longer prefixes, longest last."""
     marks = []
-    mark, offset = zlib.crc32((salt or "").encode()), FIRST_OFFSET
+    mark, offset = zlib.crc32(salt), FIRST_OFFSET
     while offset <= request.prompt_bytes:
-        mark = zlib.crc32(request.payload[offset - SAMPLE : offset], mark)
+        mark = zlib.crc32(request.rest[offset - SAMPLE : offset], mark)
         marks.append(mark)
         offset += offset // 3
     return marks

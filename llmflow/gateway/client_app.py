@@ -1,107 +1,86 @@
-"""The ASGI app that researchers call. Inference goes straight to the request path, the rest to Starlette."""
+"""What researchers call. Every path but /healthz needs a key, so a new route is closed by default.
+
+Inference goes straight to the request path, and the rest to Starlette.
+"""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-import trio
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llmflow.dialects import openai
 from llmflow.errors import Refusal, did_you_mean
-from llmflow.gateway.authentication import Authentication, bearer_token, client_address, refusal_headers
+from llmflow.gateway.client_keys import ClientKeys
 from llmflow.gateway.metrics import Tallies
 from llmflow.gateway.path import RequestPath
-from llmflow.identity import keys
-from llmflow.identity.failures import FailureLimit
-from llmflow.identity.keyring import Keyring
-from llmflow.store.database import StoreUnavailable
+from llmflow.identity.keys import Key
+from llmflow.wire.asgi import call_asgi
+from llmflow.wire.calls import Call
 
-_KEY_PREFIX = keys.PREFIX.encode()
+_DIALECTS = {dialect.path.encode(): dialect for dialect in openai.DIALECTS}
 
 
-def refusal_response(request: Request, error: Exception) -> Response:
-    """Renders a `Refusal` that a Starlette or FastAPI route raised."""
-    assert isinstance(error, Refusal)
-    headers = {name.decode(): value.decode() for name, value in refusal_headers(error)}
-    return Response(openai.error_body(error), error.status, headers)
+def refusal_response(refusal: Refusal) -> Response:
+    return Response(openai.error_body(refusal), refusal.status, refusal.headers)
 
 
 def health_response(trouble: str | None) -> Response:
     return JSONResponse({"status": trouble or "ok"}, 503 if trouble else 200)
 
 
-class ClientKeys:
-    def __init__(self, keyring: Keyring, failures: FailureLimit, tallies: Tallies) -> None:
-        self._keyring = keyring
-        self._failures = failures
+class ClientApp:
+    def __init__(
+        self, path: RequestPath, client_keys: ClientKeys, tallies: Tallies, trouble: Callable[[], str | None]
+    ) -> None:
+        self._path = path
+        self._keys = client_keys
         self._tallies = tallies
+        self._trouble = trouble
+        self._started = int(time.time())
+        self._ordinary = Starlette(
+            routes=[Route("/v1/models", self._models)], exception_handlers={HTTPException: _no_route}
+        )
+        self._ordinary.router.redirect_slashes = False
 
-    async def identify(self, scope: Scope) -> keys.Key:
-        secret = bearer_token(scope)
-        if not secret.startswith(_KEY_PREFIX):  # some clients fill both headers, one with a placeholder
-            secret = scope["named_headers"].get(b"x-api-key") or secret
-        digest = keys.digest(secret)
-        if key := self._keyring.valid.get(digest):
-            return key
+    def handle(self, call: Call) -> Awaitable[None]:
+        """Not a coroutine, because each one between the listener and the engine is resumed for every token."""
+        key = self._keys.recognise(call)
+        return self._route(key, call) if key else self._identify_and_route(call)
+
+    async def _identify_and_route(self, call: Call) -> None:
+        if call.request.path == b"/healthz":
+            return await self._route(None, call)
         try:
-            return await self._identify_anew(secret, digest, client_address(scope))
+            key = await self._keys.identify(call)
         except Refusal as refusal:
             self._tallies.denied[refusal.code] += 1
-            raise
+            return await call_asgi(refusal_response(refusal), call)
+        return await self._route(key, call)
 
-    async def _identify_anew(self, secret: bytes, digest: bytes, address: str) -> keys.Key:
-        if not secret:  # a probe, and not a failed login
-            raise Refusal(401, "missing_api_key", "Send your llmflow key as: Authorization: Bearer llmf-...")
-        try:
-            if secret.startswith(_KEY_PREFIX) and (key := await self._keyring.look_up(digest)):
-                return key
-        except StoreUnavailable:
-            message = "Your key cannot be checked at the moment. Try again shortly."
-            raise Refusal(503, "store_unavailable", message, retry_after=5) from None
-        wrong = Refusal(401, "invalid_api_key", "This key is unknown or revoked. Check it, or ask for a new one.")
-        raise self._failures.refusal(address, wrong, trio.current_time())
+    def _route(self, key: Key | None, call: Call) -> Awaitable[None]:
+        request = call.request
+        if key and request.method == b"POST" and (dialect := _DIALECTS.get(request.path)):
+            return self._path.serve(dialect, key, call)
+        if request.path == b"/healthz":
+            return call_asgi(health_response(self._trouble()), call)
+        return call_asgi(self._ordinary, call, key=key)
+
+    async def _models(self, request: Request) -> Response:
+        card = {"object": "model", "created": self._started, "owned_by": "llmflow"}
+        return JSONResponse({"object": "list", "data": [{"id": name, **card} for name in self._path.site.rules]})
 
 
-def create_client_app(path: RequestPath, client_keys: ClientKeys, trouble: Callable[[], str | None]) -> ASGIApp:
-    dialects = {dialect.path: dialect for dialect in openai.DIALECTS}
-    started = int(time.time())
-
-    async def healthz(request: Request) -> Response:
-        return health_response(trouble())
-
-    async def models(request: Request) -> Response:
-        listed = [
-            {"id": name, "object": "model", "created": started, "owned_by": "llmflow"} for name in path.site.rules
-        ]
-        return JSONResponse({"object": "list", "data": listed})
-
-    async def no_route(request: Request, error: Exception) -> Response:
-        assert isinstance(error, HTTPException)
-        wanted = request.scope["path"][:200]
-        if error.status_code == 405 or wanted in dialects:
-            allowed = "POST" if wanted in dialects else "GET"
-            response = refusal_response(request, Refusal(405, "method_not_allowed", f"Use {allowed} on {wanted}."))
-            response.headers["allow"] = allowed
-            return response
-        message = f"There is no route {wanted}.{did_you_mean(wanted, [*dialects, '/v1/models'])}"
-        return refusal_response(request, Refusal(404, "unknown_route", message))
-
-    ordinary = Starlette(
-        routes=[Route("/healthz", healthz), Route("/v1/models", models)],
-        exception_handlers={Refusal: refusal_response, HTTPException: no_route},
-    )
-    ordinary.router.redirect_slashes = False
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        dialect = dialects.get(scope.get("path", ""))
-        if dialect and scope["method"] == "POST":
-            await path.serve(dialect, scope, receive, send)
-        else:
-            await ordinary(scope, receive, send)
-
-    return Authentication(app, client_keys.identify, public={"/healthz"})
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    wanted, inference = request.scope["path"][:200], request.scope["raw_path"] in _DIALECTS
+    if error.status_code == 405 or inference:
+        allowed = "POST" if inference else "GET"
+        response = refusal_response(Refusal(405, "method_not_allowed", f"Use {allowed} on {wanted}."))
+        response.headers["allow"] = allowed
+        return response
+    known = [*(dialect.path for dialect in openai.DIALECTS), "/v1/models"]
+    return refusal_response(Refusal(404, "unknown_route", f"There is no route {wanted}.{did_you_mean(wanted, known)}"))

@@ -8,7 +8,8 @@ import trio
 from llmflow.config.credentials import master_key
 from llmflow.config.settings import Settings
 from llmflow.errors import Refusal
-from llmflow.gateway.client_app import ClientKeys, create_client_app
+from llmflow.gateway.client_app import ClientApp
+from llmflow.gateway.client_keys import ClientKeys
 from llmflow.gateway.health import Monitor, engine_client
 from llmflow.gateway.metrics import GatewayCollector, Tallies
 from llmflow.gateway.path import RequestPath
@@ -20,7 +21,7 @@ from llmflow.ledger.ledger import Ledger
 from llmflow.ledger.past_usage import read_past_usage
 from llmflow.ledger.spool import Spool
 from llmflow.store.database import Database
-from llmflow.wire.channel import Watch
+from llmflow.wire.watch import Watch
 
 RESTORE_TIMEOUT = 60
 
@@ -39,7 +40,7 @@ class Gateway:
         tallies = Tallies()
         self.path = RequestPath(Site(settings, self.watch, trio.current_time()), self.ledger, tallies)
         self.collector = GatewayCollector(lambda: self.site, tallies, self.ledger)
-        self.client_app = create_client_app(self.path, ClientKeys(self.keyring, self.failures, tallies), self.trouble)
+        self.client_app = ClientApp(self.path, ClientKeys(self.keyring, self.failures), tallies, self.trouble)
 
     @property
     def site(self) -> Site:

@@ -14,7 +14,7 @@ import trio
 from llmflow.config.settings import Health
 from llmflow.gateway.engine_metrics import EngineMetrics, parse_engine_metrics
 from llmflow.gateway.exchange import Exchange
-from llmflow.gateway.relay import stalled
+from llmflow.gateway.reading import stalled
 from llmflow.gateway.upstreams import Upstream
 from llmflow.wire.client import system_trust
 

@@ -5,13 +5,12 @@ from weakref import WeakValueDictionary
 
 import anyio.to_process
 import trio
-from starlette.types import Receive, Scope
 
 from llmflow.dialects.dialect import Dialect
 from llmflow.dialects.rebuilding import ModelRules, Request, rebuild
 from llmflow.errors import Refusal
 from llmflow.gateway.site import Caller
-from llmflow.wire.server import ClientGone
+from llmflow.wire.calls import Call
 
 # The worst body of this size holds the event loop for a few tens of milliseconds; an ordinary one, for one.
 INLINE_BYTES = 512 * 1024
@@ -25,43 +24,33 @@ class Intake:
         self._large_bodies: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
 
     async def read(
-        self,
-        dialect: Dialect,
-        scope: Scope,
-        receive: Receive,
-        caller: Caller,
-        models: Mapping[str, ModelRules],
-        limit: int,
+        self, dialect: Dialect, call: Call, caller: Caller, models: Mapping[str, ModelRules], limit: int
     ) -> Request:
-        if int(scope["named_headers"].get(b"content-length", 0)) > limit:
+        incoming = call.request
+        pieces = incoming.body
+        if incoming.complete and len(pieces) == 1 and len(pieces[0]) <= limit:  # it came in one read
+            return rebuild(dialect, pieces.pop(), models, caller.salt)
+        if int(incoming.headers.get(b"content-length", 0)) > limit:
             raise _too_large(limit)
-        pieces: list[bytes] = []
-        if await _read_up_to(min(INLINE_BYTES, limit), pieces, receive):
-            return rebuild(dialect, b"".join(pieces), models, caller.salt)
+        body = bytearray()
+        if await _read_up_to(min(INLINE_BYTES, limit), body, call):
+            return rebuild(dialect, body, models, caller.salt)
         # Bounds the memory that one person can fill, and their place in the line for the workers.
         async with self._large_bodies.setdefault(caller.member, trio.Semaphore(LARGE_BODIES_PER_MEMBER)):
-            if not await _read_up_to(limit, pieces, receive):
+            if not await _read_up_to(limit, body, call):
                 raise _too_large(limit)
-            return await anyio.to_process.run_sync(
-                rebuild, dialect, b"".join(pieces), models, caller.salt, limiter=self._workers
-            )
+            return await anyio.to_process.run_sync(rebuild, dialect, body, models, caller.salt, limiter=self._workers)
 
 
-async def _read_up_to(limit: int, pieces: list[bytes], receive: Receive) -> bool:
-    """Returns whether the whole body fitted. An empty last piece marks its end."""
-    size = sum(map(len, pieces))
-    while size <= limit:
-        if pieces and not pieces[-1]:
-            return True
-        message = await receive()
-        if message["type"] != "http.request":
-            raise ClientGone
-        if body := message.get("body"):
-            pieces.append(body)
-            size += len(body)
-        if not message.get("more_body"):
-            pieces.append(b"")
-    return False
+async def _read_up_to(limit: int, body: bytearray, call: Call) -> bool:
+    """Returns whether the whole body fitted."""
+    incoming = call.request
+    while True:
+        body += b"".join(incoming.body)
+        incoming.body.clear()
+        if incoming.complete or len(body) > limit:
+            return len(body) <= limit
+        await call.read_body()
 
 
 def _too_large(limit: int) -> Refusal:

@@ -1,73 +1,61 @@
 """What the client sees of one request."""
 
 import math
-from typing import NamedTuple
 
-from starlette.types import Send
+import msgspec
 
 from llmflow.dialects.dialect import Dialect
 from llmflow.errors import Refusal
-from llmflow.gateway.authentication import Headers, refusal_headers
+from llmflow.wire.calls import Call
 
 KEEP_ALIVE = 10.0
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx in front of us would hold the tokens back
-]
-_JOIN_UP_TO = 4
+_STREAM_HEADERS = (
+    b"content-type: text/event-stream; charset=utf-8\r\n"
+    b"cache-control: no-cache\r\n"
+    b"x-accel-buffering: no\r\n"  # or nginx in front of us would hold the tokens back
+)
 
 
-class Answer(NamedTuple):
+class Answer(msgspec.Struct, gc=False):
     """All that remains to be sent once the request is recorded."""
 
     status: int
-    headers: Headers | None  # None when `pieces` are the last events of a stream
+    headers: bytes | None  # None when `pieces` are the last events of a stream
     pieces: list[bytes]
 
     @classmethod
     def refusing(cls, refusal: Refusal, dialect: Dialect) -> "Answer":
-        return cls(refusal.status, refusal_headers(refusal), [dialect.error_body(refusal)])
+        headers = "".join(f"{name}: {value}\r\n" for name, value in refusal.headers.items())
+        return cls(refusal.status, headers.encode(), [dialect.error_body(refusal)])
 
 
-class Reply:
+class Reply(msgspec.Struct, gc=False):
     """A stream's status waits for the engine's until `keep_alive_at`. After that, errors become events."""
 
-    __slots__ = ("_dialect", "_send", "headers", "keep_alive_at", "slot_headers", "streaming")
+    call: Call
+    dialect: Dialect
+    headers: bytes = b""  # llmflow's own
+    streaming: bool = False
+    keep_alive_at: float = math.inf
 
-    def __init__(self, dialect: Dialect, send: Send, headers: Headers) -> None:
-        self.headers = headers
-        self.slot_headers: Headers = []  # of the latest attempt
-        self.streaming = False
-        self.keep_alive_at = math.inf
-        self._dialect = dialect
-        self._send = send
-
-    async def stream(self, events: bytes, now: float) -> None:
+    def stream(self, events: bytes, now: float) -> None:
         if not self.streaming:
             self.streaming = True
-            await self._start(200, _STREAM_HEADERS)
+            self.call.start(200, _STREAM_HEADERS + self.headers)
         self.keep_alive_at = now + KEEP_ALIVE
-        await self._send({"type": "http.response.body", "body": events, "more_body": True})
+        self.call.write(events)
 
     async def keep_alive(self, now: float) -> None:
-        await self.stream(self._dialect.keep_alive_event, now)
+        self.stream(self.dialect.keep_alive_event, now)
+        await self.call.flush()
 
-    async def finish(self, answer: Answer) -> None:
-        status, headers, pieces = answer
-        if len(pieces) <= _JOIN_UP_TO or self.streaming:
-            pieces = [b"".join(pieces)]
-        if headers is None:
+    def finish(self, answer: Answer) -> None:
+        """Never waits, so a client that reads slowly holds no slot meanwhile."""
+        if answer.headers is None:
             if not self.streaming:
-                await self._start(200, _STREAM_HEADERS)
+                self.call.start(200, _STREAM_HEADERS + self.headers)
+            self.call.write(b"".join(answer.pieces), last=True)
         elif self.streaming:
-            pieces = [self._dialect.error_event(pieces[0])]
+            self.call.write(self.dialect.error_event(b"".join(answer.pieces)), last=True)
         else:
-            await self._start(status, [*headers, (b"content-length", b"%d" % sum(map(len, pieces)))])
-        for piece in pieces[:-1]:
-            await self._send({"type": "http.response.body", "body": piece, "more_body": True})
-        await self._send({"type": "http.response.body", "body": pieces[-1]})
-
-    async def _start(self, status: int, headers: Headers) -> None:
-        headers = [*headers, *self.headers, *self.slot_headers]
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+            self.call.respond(answer.status, answer.headers + self.headers, answer.pieces)

@@ -8,8 +8,6 @@ import hmac
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import msgspec
-
 from llmflow.config import sharing
 from llmflow.config.credentials import cache_salt_key
 from llmflow.config.settings import GPU_HOURS, Model, Settings
@@ -22,8 +20,8 @@ from llmflow.gateway.affinity import Affinity
 from llmflow.gateway.upstreams import Upstream
 from llmflow.identity.keyring import MAX_VALID
 from llmflow.identity.keys import Key, member
-from llmflow.ledger.records import Prices
-from llmflow.wire.channel import Watch
+from llmflow.ledger.records import Prices, Series
+from llmflow.wire.watch import Watch
 
 
 class Route:
@@ -40,28 +38,41 @@ class Route:
             frozenset(domain.lower() for domain in model.media_domains),
             model.max_width,
         )
-        self.served_name = msgspec.json.encode(model.upstream_model or name)
         self.batch = model.request_class == "batch"
         self.prices = Prices.from_settings(model.cost) if model.cost else None
         self.unit = model.cost.unit if model.cost else GPU_HOURS
-        self.affinity: Affinity = previous.affinity if previous else Affinity()
+        self.affinity: Affinity | None = None
+        if len(upstreams) > 1:
+            self.affinity = (previous and previous.affinity) or Affinity()
 
 
 class Caller:
     """A key, with what the configuration makes of it."""
 
-    __slots__ = ("account", "key", "member", "salt")
+    __slots__ = ("_series", "account", "batch", "key", "member", "salt")
 
-    def __init__(self, key: Key, account: Account, salt: str | None) -> None:
+    def __init__(self, key: Key, account: Account, salt: bytes) -> None:
         self.key = key
         self.account = account
         self.member = member(key.person, key.id)
         self.salt = salt
+        self.batch = key.request_class == "batch"
+        self._series: dict[tuple[Route, bool], Series] = {}
+
+    def series(self, route: Route, batch: bool) -> Series:
+        series = self._series.get((route, batch))
+        if series is None:
+            account, key, request_class = self.account, self.key, "batch" if batch else "interactive"
+            who = (account.org, account.team, account.project, key.person, key.id)
+            series = self._series[route, batch] = Series(*who, route.name, route.pool, request_class, route.unit)
+        return series
 
 
 class Site:
     def __init__(self, settings: Settings, watch: Watch, now: float, previous: "Site | None" = None) -> None:
         self.settings = settings
+        self.limits = settings.limits
+        self.max_body_bytes = settings.limits.max_body_bytes
         self.accounts = sharing.account_tree(settings)
         self._salt_key = cache_salt_key(settings).encode()
         self._callers: dict[str, Caller] = {}
@@ -109,7 +120,7 @@ class Site:
                 tree = route.lane.scheduler.tree
                 tree.charge(tree.leaf(account, member(row["person"], row["key_id"])), row["slot_seconds"], now)
 
-    def _salt(self, key: Key, account: Account) -> str | None:
+    def _salt(self, key: Key, account: Account) -> bytes:
         """Stable for a scope, or nothing would be cached, and unguessable, or a client could borrow another's."""
         scope = {
             "org": account_id(account.org, None, None),
@@ -117,8 +128,8 @@ class Site:
             "key": f"key:{key.id}",
         }.get(self.settings.cache_isolation)
         if scope is None:
-            return None
-        return base64.urlsafe_b64encode(hmac.digest(self._salt_key, scope.encode(), "sha256")).decode().rstrip("=")
+            return b""
+        return base64.urlsafe_b64encode(hmac.digest(self._salt_key, scope.encode(), "sha256")).rstrip(b"=")
 
     def _schedule(self, arena: sharing.Arena, models: list[str], now: float) -> Scheduler:
         policy = sharing.policy(self.settings, arena)

@@ -8,8 +8,8 @@ from llmflow.config import settings
 from llmflow.dialects.dialect import Dialect
 from llmflow.fairshare.instances import Instance
 from llmflow.fairshare.tickets import Lane
-from llmflow.wire.channel import Watch
 from llmflow.wire.client import ConnectionPool
+from llmflow.wire.watch import Watch
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ class Upstream(Instance):
         self.connections = ConnectionPool(url, watch)
         self.served_name = model
         self.auth_headers: dict[str, str] = {}
+        self.prefix = urlsplit(url).path
+        self.headers = ""  # as lines
         self.gpus: float | None = None
         self.nominal_slots: float | None = None  # its part of the pool, unless that is learned
         self.last_dialect: Dialect | None = None
@@ -39,7 +41,6 @@ class Upstream(Instance):
         self.retries = 0
         self._failures = 0
         self._cooling_until = -math.inf
-        self._prefix = self._head = b""
         self._generated = self._generating_time = 0.0
 
     def __str__(self) -> str:
@@ -50,29 +51,24 @@ class Upstream(Instance):
         self.auth_headers = {"authorization": f"Bearer {key.value}"} if key else {}
         self.served_name = model.upstream_model or self.model
         self.declared, self.gpus = upstream.capacity, upstream.gpus
-        url = urlsplit(self.url)
-        headers = {"host": url.netloc, "content-type": "application/json", **self.auth_headers}
-        self._prefix = url.path.encode()
-        self._head = "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
+        headers = {"host": urlsplit(self.url).netloc, "content-type": "application/json", **self.auth_headers}
+        self.headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
 
-    def request_head(self, path: str, priority: int, length: int) -> bytes:
-        """Nothing in it comes from the client."""
-        head = b"POST %b%b HTTP/1.1\r\n%bx-vllm-priority: %d\r\ncontent-length: %d\r\n\r\n"
-        return head % (self._prefix, path.encode(), self._head, priority, length)
-
-    def gpu_seconds(self, slot_seconds: float) -> float | None:
-        return self.gpus and slot_seconds * self.gpus / (self.nominal_slots or self.limit)
+    def gpu_us(self, slot_us: int) -> int:
+        """Occupied GPU time, for an instance whose `gpus` are known."""
+        return round(slot_us * (self.gpus or 0) / (self.nominal_slots or self.limit))
 
     @property
     def tokens_per_second(self) -> float:
         """For one sequence, over its recent answers."""
         return self._generated / self._generating_time if self._generating_time else UNMEASURED_TOKENS_PER_SECOND
 
-    def answered(self, tokens: int, slot_seconds: float) -> None:
+    def answered(self, tokens: int, slot_us: int, now: float) -> None:
+        self.heard_at = now
         self._failures = 0
         if tokens:
             self._generated = self._generated * _RATE_MEMORY + tokens
-            self._generating_time = self._generating_time * _RATE_MEMORY + slot_seconds
+            self._generating_time = self._generating_time * _RATE_MEMORY + slot_us / 1e6
 
     def failed(self, reason: str, certain: bool, cooldown: float, now: float) -> None:
         """One error may be the request's own fault, so unless it is `certain` it takes several in a row."""

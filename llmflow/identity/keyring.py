@@ -41,7 +41,9 @@ class Keyring:
         self._revocations = 0
 
     async def look_up(self, digest: bytes) -> Key | None:
-        """For a digest that is not in `valid`. Raises `StoreUnavailable` rather than guess."""
+        """Raises `StoreUnavailable` rather than guess."""
+        if key := self.valid.get(digest):
+            return key
         if self._misses.get(digest, -1e300) > trio.current_time():
             return None
         look_up = self._next

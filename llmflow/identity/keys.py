@@ -26,6 +26,11 @@ class Key:
 _COLUMNS = "id, digest, account, person, name, class AS request_class, created_at, revoked_at"
 
 
+def bearer_token(authorization: bytes) -> bytes:
+    scheme, _, token = authorization.partition(b" ")
+    return token.strip() if scheme.lower() == b"bearer" else b""
+
+
 def digest(secret: bytes) -> bytes:
     return hashlib.sha256(secret).digest()
 

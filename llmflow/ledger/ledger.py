@@ -44,7 +44,7 @@ class Ledger:
 
     @property
     def spooled(self) -> int:
-        return sum(self._spool.written.values())
+        return self._spool.waiting
 
     def write(self, record: Record) -> None:
         line = encode_line(record)
@@ -65,7 +65,7 @@ class Ledger:
             self._write_the_refused()
             self._spool.seal()
             with suppress(OSError):
-                self._spool.sync(self._spool.unsynced)
+                self._spool.sync(self._spool.take_unsynced())
 
     async def flush(self) -> None:
         """Store all that has been written so far, by this process or by one that has ended."""
@@ -93,8 +93,7 @@ class Ledger:
         while True:
             await trio.sleep(INTERVAL)
             self._write_the_refused()
-            if paths := self._spool.unsynced:
-                self._spool.unsynced = set()
+            if paths := self._spool.take_unsynced():
                 try:
                     await trio.to_thread.run_sync(self._spool.sync, paths)
                 except OSError as error:

@@ -1,7 +1,6 @@
 """The usage record and its price. Money is a whole number of billionths of its unit."""
 
 from decimal import Decimal
-from typing import NamedTuple
 
 import msgspec
 
@@ -12,7 +11,7 @@ NANO = 10**9
 _MILLION = 10**6
 
 
-class Series(msgspec.Struct, frozen=True, gc=False):
+class Series(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     """What usage is grouped by."""
 
     org: str
@@ -30,30 +29,30 @@ class Record(msgspec.Struct, gc=False):
     """The fields are the columns of `usage_records`, and as JSON they are the spool's format."""
 
     id: str
-    ended_us: int  # since 1970
     series: Series
     route: str
-    instance: str | None
-    status: int
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    estimated: bool
-    cost_nano: int | None
     width: int
-    slot_us: int
-    gpu_us: int | None
-    discarded_slot_us: int
-    discarded_gpu_us: int | None
-    wait_us: int
-    latency_us: int
-    reclaims: int
-    priority: int
-    borrowed: bool
     stream: bool
+    cost_nano: int | None
+    ended_us: int = 0  # since 1970
+    instance: str | None = None
+    status: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    estimated: bool = False
+    slot_us: int = 0
+    gpu_us: int | None = None
+    discarded_slot_us: int = 0
+    discarded_gpu_us: int | None = None
+    wait_us: int = 0
+    latency_us: int = 0
+    reclaims: int = 0
+    priority: int = 0
+    borrowed: bool = False
 
 
-class Prices(NamedTuple):
+class Prices(msgspec.Struct, frozen=True):
     """In billionths of the unit, for a million tokens."""
 
     prompt: int

@@ -47,11 +47,20 @@ class Spool:
     def __init__(self, directory: Path) -> None:
         make_private_directory(directory)
         self.directory = directory
-        self.unsynced: set[Path] = set()
-        self.written: dict[Path, int] = {}  # the records in each of this process's segments
+        self._unsynced: set[Path] = set()
+        self.written: dict[Path, int] = {}  # the records in each of this process's finished segments
         self._path = directory
         self._descriptor: int | None = None
-        self._size = 0
+        self._size = self._lines = 0
+
+    @property
+    def waiting(self) -> int:
+        """This process's records that are not shipped yet."""
+        return self._lines + sum(self.written.values())
+
+    def take_unsynced(self) -> set[Path]:
+        paths, self._unsynced = self._unsynced, set()
+        return paths | {self._path} if self._lines else paths
 
     def append(self, line: bytes) -> None:
         """Once this returns, the line survives the process. On `OSError` it may be tried again."""
@@ -62,8 +71,7 @@ class Spool:
         except OSError:
             self.seal()  # nothing may follow half a line
             raise
-        self.unsynced.add(self._path)
-        self.written[self._path] += 1
+        self._lines += 1
         self._size += len(line)
         if self._size >= SEGMENT_BYTES:
             self.seal()
@@ -72,6 +80,8 @@ class Spool:
         """Finish the current segment, so that it can be shipped."""
         if self._descriptor is not None:
             descriptor, self._descriptor = self._descriptor, None
+            self._unsynced.add(self._path)
+            self.written[self._path], self._lines = self._lines, 0
             os.close(descriptor)
 
     def _begin_segment(self) -> int:
@@ -85,7 +95,6 @@ class Spool:
             os.close(descriptor)
             raise
         self._descriptor, self._size = descriptor, 0
-        self.written[self._path] = 0
         return descriptor
 
     def sync(self, paths: set[Path]) -> None:

@@ -31,12 +31,10 @@ class Load:
     waits: list[float] = field(default_factory=list)
 
 
-class _Request(Ticket):
-    def __init__(self, rehearsal: "Rehearsal", load: Load, seconds: float) -> None:
-        super().__init__(rehearsal.lane, load.account, f"load {id(load)}", stream=rehearsal.stream)
-        self.rehearsal = rehearsal
-        self.load = load
-        self.seconds = seconds
+class _Request(Ticket, kw_only=True):
+    rehearsal: "Rehearsal"
+    load: Load
+    seconds: float
 
     def on_start(self) -> None:
         self.rehearsal.started(self)
@@ -82,7 +80,10 @@ class Rehearsal:
         heapq.heappush(self._events, (time, next(self._numbers), action))
 
     def _send(self, load: Load) -> None:
-        request = _Request(self, load, self._request_seconds * self._random.uniform(0.5, 1.5))
+        seconds, member = self._request_seconds * self._random.uniform(0.5, 1.5), f"load {id(load)}"
+        request = _Request(
+            self.lane, load.account, member, stream=self.stream, rehearsal=self, load=load, seconds=seconds
+        )
         try:
             self._scheduler.submit(request, self._now)
         except Refusal as refusal:

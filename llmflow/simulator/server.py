@@ -4,6 +4,7 @@ import math
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -16,8 +17,10 @@ from starlette.types import Receive, Scope, Send
 from llmflow.simulator import answers
 from llmflow.simulator.answers import Json
 from llmflow.simulator.engine import Engine, Generation
-from llmflow.wire.channel import Watch
-from llmflow.wire.server import Server, ServerOptions, open_listener
+from llmflow.wire.asgi import call_asgi
+from llmflow.wire.calls import ServerOptions
+from llmflow.wire.server import Server, open_listener
+from llmflow.wire.watch import Watch
 
 Tokens = trio.MemoryReceiveChannel[tuple[int, int]]  # a choice's index, and its count of tokens so far
 
@@ -220,6 +223,8 @@ async def open_simulator(options: SimulatorOptions, port: int = 0) -> AsyncItera
         async with trio.open_nursery() as nursery:
             nursery.start_soon(watch.run)
             nursery.start_soon(simulator.run_engine)
-            nursery.start_soon(Server(simulator, watch, ServerOptions(idle_timeout=5)).serve, listener)
+            nursery.start_soon(
+                Server(partial(call_asgi, simulator), watch, ServerOptions(idle_timeout=5)).serve, listener
+            )
             yield simulator
             nursery.cancel_scope.cancel()

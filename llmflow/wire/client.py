@@ -5,13 +5,14 @@ import math
 import socket
 import ssl
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 import httptools
 import trio
 
-from llmflow.wire.channel import READ_SIZE, Channel, Watch
+from llmflow.wire.channel import Channel
+from llmflow.wire.watch import READ_SIZE, Watch
 
 # vLLM closes an idle connection after 5 s.
 MAX_IDLE = 4.0
@@ -22,40 +23,65 @@ class Stale(ConnectionError):
 
 
 class Connection:
-    """One exchange at a time: `send`, then `read` until `complete`. Every failure is an `OSError`."""
+    """One exchange at a time: `send`, `flush` any `backlog`, then `read` until `complete`.
+
+    Every failure is an `OSError`.
+    """
 
     def __init__(self, channel: Channel) -> None:
         self.status = 0  # until the whole head has arrived
-        self.headers: dict[bytes, bytes] = {}
         self.complete = False
         self.reusable = False
         self.idle_since = 0.0
+        self.backlog = channel.backlog
         self._channel = channel
-        self._parser = httptools.HttpResponseParser(self)
+        self._headers: dict[bytes, bytes] = {}
         self._body: list[bytes] = []
         self._maybe_stale = False
+        # The parser calls these without entering the interpreter.
+        self.on_header, self.on_body = self._headers.__setitem__, self._body.append
+        self._parser = httptools.HttpResponseParser(self)
 
-    async def send(self, pieces: Sequence[bytes | memoryview], patience: float) -> None:
+    def send(self, head: bytes, body: bytes) -> None:
+        if len(body) <= READ_SIZE:
+            self._channel.write(head + body)
+        else:
+            self.backlog.extend([head, body])
         self._maybe_stale = self.reusable
         self.status = 0
-        self.headers = {}
+        self._headers.clear()
         self.complete = self.reusable = False
-        if sum(map(len, pieces)) <= READ_SIZE:
-            pieces = [b"".join(pieces)]
+
+    async def flush(self, patience: float) -> None:
         try:
-            for piece in pieces:
-                await self._channel.send(piece, patience)
+            await self._channel.flush(patience)
         except OSError as error:
             raise self._diagnose(error) from None
 
     async def read(self, deadline: float) -> bytes:
         """The body bytes that one read brings, which may be none. `TimeoutError` does no harm."""
         try:
-            data = await self._channel.receive(deadline)
-            if not data:
-                return self._at_end_of_stream()
+            return self._parse(await self._channel.receive(deadline))
         except OSError as error:
             raise self._diagnose(error) from None
+
+    async def pump(self, consume: Callable[[bytes, float], bool], deadline: float) -> None:
+        """Like calling `read` for as long as `consume` returns True, and far cheaper. It is also given the time."""
+        await self._channel.pump(lambda data, now: consume(self._parse(data), now), deadline)
+
+    def header(self, name: bytes) -> bytes:
+        """Empty if the answer has none of that lower-case name."""
+        if name in self._headers:
+            return self._headers[name]
+        return next((value for spelled, value in self._headers.items() if spelled.lower() == name), b"")
+
+    def close(self) -> None:
+        self.reusable = False
+        self._channel.close()
+
+    def _parse(self, data: memoryview) -> bytes:
+        if not data:
+            return self._at_end_of_stream()
         self._maybe_stale = False
         try:
             self._parser.feed_data(data)
@@ -65,12 +91,8 @@ class Connection:
         self._body.clear()
         return body
 
-    def close(self) -> None:
-        self.reusable = False
-        self._channel.close()
-
     def _at_end_of_stream(self) -> bytes:
-        if not self.status or b"content-length" in self.headers or b"transfer-encoding" in self.headers:
+        if not self.status or self.header(b"content-length") or self.header(b"transfer-encoding"):
             raise ConnectionError("the connection was closed before the answer ended")
         self.complete = True
         return b""
@@ -79,15 +101,9 @@ class Connection:
         ours = isinstance(error, TimeoutError) or self._channel.closed
         return Stale(str(error)) if self._maybe_stale and not ours else error
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers[name.lower()] = value
-
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
         self.status = status if status >= 200 else 0
-
-    def on_body(self, part: bytes) -> None:
-        self._body.append(part)
 
     def on_message_complete(self) -> None:
         if self.status:

@@ -71,7 +71,9 @@ class GatewayProcess:
         self.write(configuration)
 
     def write(self, configuration):
-        self.config.write_text(f'listen = "127.0.0.1:0"\nadmin_listen = "127.0.0.1:0"\nstate_dir = "state"\n{configuration}')
+        self.config.write_text(
+            f'listen = "127.0.0.1:0"\nadmin_listen = "127.0.0.1:0"\nstate_dir = "state"\n{configuration}'
+        )
 
     @property
     def log(self):
