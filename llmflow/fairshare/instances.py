@@ -58,8 +58,9 @@ class Instance:
     def _learn_slots(self, load: EngineLoad, now: float) -> None:
         if load.waiting and load.running and load.kv_usage < 0.9:
             self._standing = [*self._standing[1 - STANDING_SAMPLES :], load.running]
-            if self._step or len(self._standing) == STANDING_SAMPLES:
-                if self._step:
+            failed_test = self._step and self.learned == self.limit
+            if failed_test or len(self._standing) == STANDING_SAMPLES:
+                if failed_test:
                     self._hold = min(4 * self._hold, LONGEST_HOLD)
                 self.learned, self._step, self._test_at = max(self._standing), 0, now + self._hold
             return

@@ -78,8 +78,10 @@ class Gateway:
             self._monitor(upstream)
 
     def turn_away(self) -> None:
-        """End every request with an error that tells SDKs to try again."""
+        """End every request with an error that tells SDKs to try again. What was not delivered is not billed."""
         for exchange in self.path.exchanges:
+            if exchange.instance and exchange.sent and not (exchange.committed and exchange.stream):
+                exchange.discard_attempt(exchange.instance, trio.current_time())
             exchange.interrupt(Refusal(503, "shutting_down", "llmflow is restarting. Try again.", retry_after=5))
 
     def _monitor(self, upstream: Upstream) -> None:

@@ -71,7 +71,9 @@ class Reading:
                 await call.flush()
                 self._heard_at = trio.current_time()  # the silence was ours
             try:
-                await self._connection.pump(self._pass_on, self.deadline())
+                # A token that comes meanwhile can bring the deadline forward, but no further than this.
+                soonest = trio.current_time() + self._limits.token_timeout
+                await self._connection.pump(self._pass_on, min(self.deadline(), soonest))
             except OSError as error:
                 if self._meter.ended:
                     return self._end(b"")

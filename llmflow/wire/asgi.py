@@ -1,15 +1,17 @@
 """Answers a call with an ASGI app.
 
-It departs from other ASGI servers in one way. When a client hangs up, the app is cancelled instead of
-being sent `http.disconnect`, so that it needs no second task to listen for that.
+It departs from other ASGI servers in one way. When a client hangs up or sends a bad body, the app is cancelled
+instead of being sent `http.disconnect`, so that it needs no second task to listen for that.
 """
 
+from collections.abc import Awaitable
 from urllib.parse import unquote
 
 import trio
 from starlette.types import ASGIApp, Message
 
-from llmflow.wire.calls import Call
+from llmflow.wire.calls import Call, ClientGone
+from llmflow.wire.requests import BadRequest
 
 
 async def call_asgi(app: ASGIApp, call: Call, **more_scope: object) -> None:
@@ -30,6 +32,18 @@ async def call_asgi(app: ASGIApp, call: Call, **more_scope: object) -> None:
         **more_scope,
     }
     delivered = False
+    failure: Exception | None = None
+    running = trio.CancelScope()
+
+    async def or_cancel(step: Awaitable[None]) -> None:
+        """Raised to the app, the client's fault would be taken for the app's own."""
+        nonlocal failure
+        try:
+            await step
+        except (BadRequest, ClientGone) as error:
+            failure = error
+            running.cancel()
+            await trio.sleep_forever()
 
     async def receive() -> Message:
         nonlocal delivered
@@ -38,7 +52,7 @@ async def call_asgi(app: ASGIApp, call: Call, **more_scope: object) -> None:
         if delivered:
             await trio.sleep_forever()
         if not request.body:
-            await call.read_body()
+            await or_cancel(call.read_body())
         body = b"".join(request.body)
         request.body.clear()
         delivered = request.complete
@@ -53,6 +67,9 @@ async def call_asgi(app: ASGIApp, call: Call, **more_scope: object) -> None:
             call.start(message["status"], headers, any(name.lower() == b"content-length" for name, _ in fields))
         else:
             call.write(message.get("body", b""), last=not message.get("more_body"))
-            await call.flush()
+            await or_cancel(call.flush())
 
-    await app(scope, receive, send)
+    with running:
+        await app(scope, receive, send)
+    if failure:
+        raise failure

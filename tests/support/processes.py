@@ -60,6 +60,21 @@ def stand_in_engine(*flags):
         yield port
 
 
+@contextmanager
+def real_vllm(folder, *arguments):
+    """Its URL. Without arguments it serves a small chat model as "m", with 4 slots and the key "lab-key"."""
+    port, chat = free_port(), "HuggingFaceTB/SmolLM2-135M-Instruct --served-model-name m --max-model-len 1024"
+    model, *flags = arguments or f"{chat} --max-num-seqs 4 --enable-auto-tool-choice --tool-call-parser hermes".split()
+    url, log = f"http://127.0.0.1:{port}", Path(folder, f"vllm-{port}.log")
+    with (
+        log.open("w") as output,
+        running([ROOT / "scripts/lab", "serve", model, port, *flags], stdout=output, stderr=output) as process,
+    ):
+        wait_until(lambda: process.poll() is not None or is_healthy(url), timeout=900)
+        assert process.poll() is None, log.read_text()[-3000:]
+        yield url
+
+
 class GatewayProcess:
     """`llmflow serve` on free ports, with its state and its log in `folder`."""
 
