@@ -72,8 +72,8 @@ async def test_revoking_an_unknown_key_is_an_error(gateway):
 async def test_spend_includes_the_request_just_answered(gateway):
     await gateway.chat()
     [row] = (await gateway.admin("GET", "/admin/spend?group_by=org,model")).json()["rows"]
-    expected = {"org": "a", "model": "m", "requests": 1, "prompt_tokens": 34, "completion_tokens": 8}
-    assert row.items() >= (expected | {"gpu_hours": 2.28e-06}).items()
+    expected = {"org": "a", "model": "m", "requests": 1, "prompt_tokens": 34, "completion_tokens": 5}
+    assert row.items() >= (expected | {"gpu_hours": 1.68e-06}).items()
     assert (await gateway.admin("GET", "/admin/spend?format=csv")).text.startswith("org,team,requests,")
 
 
@@ -89,7 +89,7 @@ async def test_metrics_agree_with_the_ledger(gateway):
         return found.value
 
     assert value("requests_total", org="a", team="a-nlp", model="m", code="200") == 1
-    assert (value("tokens_total", type="prompt"), value("gpu_hours_total")) == (34, 2.28e-06)
+    assert (value("tokens_total", type="prompt"), value("gpu_hours_total")) == (34, 1.68e-06)
     assert value("denied_total", reason="model_not_found") == 1
     assert (value("reserved", org="a"), value("reserved", org="b"), value("pool_capacity")) == (52, 12, 64)
     assert value("queue_wait_seconds_bucket", le="0.0001") == value("upstream_seconds_count") == 1

@@ -175,7 +175,8 @@ def test_any_body_is_refused_or_keeps_llmflows_own_fields(dialect, fields):
     try:
         sent = forwarded(build(dialect, **fields))
     except Refusal as refused:
-        assert 400 <= refused.status < 500  # noqa: PT017
-        assert json.loads(dialect.error_body(refused))["error"]["message"]
+        status, body = refused.status, dialect.error_body(refused)
+        assert 400 <= status < 500
+        assert json.loads(body)["error"]["message"]
     else:
         assert (sent["model"], sent["priority"], sent["cache_salt"]) == ("served", 10, "salt")

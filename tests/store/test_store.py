@@ -17,7 +17,7 @@ from tests.support.proxy import open_link
 
 
 async def one(database, query, timeout=30):
-    return await database.run(lambda connection: [*connection.execute(query).fetchone().values()][0], timeout)
+    return await database.run(lambda connection: connection.execute(query).fetchone().popitem()[1], timeout)
 
 
 async def test_processes_that_start_together_migrate_once(postgres, tmp_path):
