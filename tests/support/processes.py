@@ -53,11 +53,15 @@ def running(command, **options):
 
 
 @contextmanager
-def stand_in_engine(*flags):
+def stand_in_engine(*flags, module="tests.bench.engine"):
     port = free_port()
-    with running([sys.executable, "-m", "tests.bench.engine", "--port", port, *flags]):
+    with running([sys.executable, "-m", module, "--port", port, *flags]):
         wait_until(lambda: is_healthy(f"http://127.0.0.1:{port}"))
         yield port
+
+
+def simulated_engine(*flags):
+    return stand_in_engine(*flags, module="tests.support.simulated")
 
 
 @contextmanager

@@ -82,7 +82,7 @@ def test_chat_streamed_or_not(lab):
         whole = client.chat.completions.create(**request)
         chunks = list(client.chat.completions.create(**request, stream=True))
         *_, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
-    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
     assert not any(chunk.usage for chunk in chunks)
     assert last.usage.total_tokens == whole.usage.total_tokens
 
