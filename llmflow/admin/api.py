@@ -24,6 +24,10 @@ _SAFETY_HEADERS = [
 
 
 def create_admin_app(gateway: Gateway) -> ASGIApp:
+    return _Hardened(Authentication(create_api(gateway), gateway))
+
+
+def create_api(gateway: Gateway) -> FastAPI:
     api = FastAPI(title="llmflow admin API", version=version("llmflow"), docs_url=None, redoc_url=None)
     api.include_router(keys.router(gateway))
     api.include_router(usage.router(gateway))
@@ -44,7 +48,7 @@ def create_admin_app(gateway: Gateway) -> ASGIApp:
         """Prometheus metrics. The metrics token opens this route too."""
         return Response(generate_latest(registry), media_type="text/plain; version=0.0.4; charset=utf-8")
 
-    return _Hardened(Authentication(api, gateway))
+    return api
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
