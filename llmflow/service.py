@@ -32,9 +32,7 @@ async def run_service(
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with open_app(settings) as app, trio.open_nursery() as nursery:
             nursery.start_soon(_feed_watchdog)
-            # What exists by now lives for ever, and collecting it again and again would delay tokens.
-            gc.freeze()
-            gc.set_threshold(20_000, 20, 20)
+            collect_garbage_less()
             log.info("Serving on %s, and the admin API on %s.", app.url, app.admin_url)
             if not (app.tls or (settings.listen.is_loopback and settings.admin_listen.is_loopback)):
                 log.warning("Keys and prompts cross the network in the clear. Add a tls block.")
@@ -85,6 +83,12 @@ async def _feed_watchdog() -> None:
     while period and int(os.environ.get("WATCHDOG_PID", os.getpid())) == os.getpid():
         notify("WATCHDOG=1")
         await trio.sleep(period / 3)
+
+
+def collect_garbage_less() -> None:
+    """What exists by now lives for ever, and collecting it again and again would delay tokens."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
 
 
 def raise_open_file_limit() -> None:

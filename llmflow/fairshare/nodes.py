@@ -12,7 +12,6 @@ orders like `usage / share`, lowest first, with people ahead of accounts at a ti
 """
 
 import heapq
-import itertools
 import math
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -37,12 +36,18 @@ class Index(Generic[Item]):
         self.of: dict[Item, tuple[Any, ...]] = {}
 
     def put(self, entry: tuple[Any, ...]) -> None:
-        old = self.of.get(entry[-1])
-        if old != entry:
-            if old:
-                del self.entries[bisect_left(self.entries, old)]
-            insort(self.entries, entry)
-            self.of[entry[-1]] = entry
+        item, entries = entry[-1], self.entries
+        old = self.of.get(item)
+        if old is None:
+            insort(entries, entry)
+        elif len(entries) == 1:
+            entries[0] = entry
+        elif old == entry:
+            return
+        else:
+            del entries[bisect_left(entries, old)]
+            insort(entries, entry)
+        self.of[item] = entry
 
     def discard(self, item: Item) -> None:
         if old := self.of.pop(item, None):
@@ -51,13 +56,15 @@ class Index(Generic[Item]):
     def first(self) -> Item:
         return self.entries[0][-1]  # type: ignore[no-any-return]
 
-    def groups(self) -> Iterator[tuple[int, int]]:
-        """The start and end of each run of entries that begin alike."""
-        start = 0
-        while start < len(self.entries):
-            end = bisect_left(self.entries, (self.entries[start][0], math.inf), start)
-            yield start, end
+    def groups(self, before: float = math.inf) -> list[tuple[int, int]]:
+        """The start and end of each run of entries that begin alike, among those that start `before` a position."""
+        entries, spans, start = self.entries, [], 0
+        while start < before and start < len(entries):
+            group = entries[start][0]
+            end = len(entries) if entries[-1][0] == group else bisect_left(entries, (group + 1,), start)
+            spans.append((start, end))
             start = end
+        return spans
 
 
 class Standings:
@@ -77,9 +84,15 @@ class Standings:
 class Node:
     """An account, or a leaf: one member's work in an account."""
 
+    __slots__ = (
+        *("_active", "_active_shares", "_quotas", "_quotas_of", "depth", "group", "is_leaf", "lanes", "load"),
+        *("order", "parent", "path", "share", "shareless", "usage"),
+    )
+
     def __init__(self, parent: "Node | None", share: Share, order: int, is_leaf: bool = False) -> None:
         self.parent = parent or self
         self.path: tuple[Node, ...] = (*parent.path, self) if parent else ()
+        self.depth = len(self.path)
         self.share = share
         self.shareless: bool = share == 0 or (parent is not None and parent.shareless)
         self.order = order
@@ -88,7 +101,6 @@ class Node:
         self.group = SHARE_UNIT if share is None else math.ceil(share * SHARE_UNIT)
         self.load = 0.0  # the weight of what runs below it
         self.usage = 0.0
-        self.dirty: set[Node] = set()
         self.lanes: defaultdict[Lane, Standings] = defaultdict(Standings)
         self._active: Index[Node] = Index()  # the children that run or wait, by group, least usage first
         self._active_shares = 0
@@ -100,43 +112,39 @@ class Node:
         """Lower is served first."""
         return 0 if self.share is None else self.usage / self.share if self.share else math.inf
 
-    def settle(self) -> None:
-        """Bring the indexes up to date. The methods below need it after any change."""
-        for child in self.dirty:
-            if child.dirty:
-                child.settle()
-            self._index(child)
-        self.dirty.clear()
-
-    def _index(self, child: "Node") -> None:
+    def index(self, child: "Node") -> None:
+        """Bring a changed child's places up to date. The methods below need that."""
         active = child.load > 0
         by_load = (-child.group, child.load, child.usage, child.order, child)
         for lane, below in child.lanes.items():
             here = self.lanes[lane]
             if below.queue.entries or below.by_level.entries:
                 active = True
-                level = child.level
-                here.by_level.put((level, not child.is_leaf, child.order, child))
+                level, entry = child.level, here.by_level.of.get(child)
+                if entry is None or entry[0] != level:
+                    here.by_level.put((level, not child.is_leaf, child.order, child))
                 here.neediest.put(by_load)
                 if child.is_leaf:
                     here.people.put((child.load > 0, below.queue.entries[0][0], level, child.order, child))
             elif child in here.by_level.of:
                 here.by_level.discard(child)
                 here.neediest.discard(child)
-                here.people.discard(child)
+                if child.is_leaf:
+                    here.people.discard(child)
             if below.reclaimable or below.holders.entries:
                 here.holders.put(by_load)
             elif child in here.holders.of:
                 here.holders.discard(child)
         if not self.path:
             return
-        if active != (child in self._active.of):
+        entry = self._active.of.get(child)
+        if active == (entry is None):
             self._active_shares += child.group if active else -child.group
             self._quotas_of = -1
-        if active:
-            self._active.put((-child.group, child.usage, child.order, child))
-        else:
+        if not active:
             self._active.discard(child)
+        elif entry is None or entry[1] != child.usage:
+            self._active.put((-child.group, child.usage, child.order, child))
 
     def reservation(self, child: "Node", reserved: int) -> int:
         """The child's part of the `reserved` slots that this node has."""
@@ -154,19 +162,22 @@ class Node:
 
     def _divide(self, reserved: int) -> None:
         # A larger share never gets fewer slots, so those past the first `reserved` children get none.
-        spans = list(itertools.takewhile(lambda span: span[0] < reserved, self._active.groups()))
-        groups = [(-self._active.entries[start][0], end - start) for start, end in spans]
+        entries, spans = self._active.entries, self._active.groups(before=reserved)
+        self._quotas_of = reserved
+        if -entries[0][0] * reserved < self._active_shares:  # nobody is due a whole slot, so the first get one each
+            self._quotas = {-entries[start][0]: (0, min(end, reserved)) for start, end in spans}
+            return
+        groups = [(-entries[start][0], end - start) for start, end in spans]
         parts = apportion(reserved, groups, self._active_shares, reserved)
         self._quotas = {
             share: (each, start + extras if extras else 0)
             for (share, _), (start, _), (each, extras) in zip(groups, spans, parts, strict=True)
         }
-        self._quotas_of = reserved
 
     def next_child(self, lane: Lane, reserved: int) -> "Node":
         """Whose waiter goes next: one under its reservation if any is, and otherwise Fair Tree's choice."""
         here = self.lanes[lane]
-        best = here.by_level.first()
+        best: Node = here.by_level.entries[0][-1]
         if len(here.by_level.entries) == 1:
             return best
         under = self.is_under(best, reserved)
@@ -184,12 +195,14 @@ class Node:
     def _under_reservation(self, neediest: Index["Node"], reserved: int) -> list["Node"]:
         """If the first of a group is not under its reservation, none of the group is."""
         found = []
-        for start, _ in neediest.groups():
-            child = neediest.entries[start][-1]
+        entries, start = neediest.entries, 0
+        while start < len(entries):
+            child = entries[start][-1]
             if self.is_under(child, reserved):
                 found.append(child)
             elif not self._quotas.get(child.group, (0, 0))[1] and not self.reservation(child, reserved):
                 break  # this group has no slots, and smaller shares have none either
+            start = bisect_left(entries, (1 - child.group,), start)
         return found
 
     def holders(self, lane: Lane, reserved: int) -> Iterator[tuple["Node", int]]:

@@ -75,10 +75,13 @@ class Scheduler:
             raise Refusal(429, "queue_full", message, retry_after=30)
         ticket.waiting_since = now
         self._enqueue(ticket)
-        self._dispatch(now)
+        if queue.first() is not ticket:
+            return
+        self._round += 1
+        if not self._is_full(ticket.lane):
+            self._dispatch(now)
         # The next in line may be stuck, or be borrowing, where this one has a claim of its own.
-        first = ticket.instance is None and queue.first() is ticket
-        if first and self._has_claim(ticket) and self._try_to_start(ticket, now):
+        if ticket.instance is None and self._has_claim(ticket) and self._try_to_start(ticket, now):
             self._dispatch(now)
 
     def commit(self, ticket: Ticket) -> None:
@@ -100,11 +103,13 @@ class Scheduler:
         if ticket.instance is None:
             ticket.waited += now - ticket.waiting_since
             self._dequeue(ticket)
+            freed_by = None
         else:
+            freed_by = ticket
             self.tree.charge(ticket.leaf, ticket.weight * (now - ticket.started_at), now)
             self._vacate(ticket)
         if self.waiting:
-            self._dispatch(now)
+            self._dispatch(now, freed_by)
 
     def adopt(self, ticket: Ticket, lane: Lane, account: Account) -> None:
         """Take a ticket over from the scheduler that this one replaces, oldest first. Then `refresh`."""
@@ -138,7 +143,8 @@ class Scheduler:
                 self.tree.add_load(ticket.leaf, change)
         self._dispatch(now)
 
-    def _dispatch(self, now: float) -> None:
+    def _dispatch(self, now: float, freed_by: Ticket | None = None) -> None:
+        """Slots that were merely handed on give nobody a new claim, so then it stops as soon as they are taken."""
         self._round += 1
         lanes = list(self.lanes)
         while waiters := [self.tree.next_waiter(lane) for lane in lanes if lane.waiting]:
@@ -148,6 +154,10 @@ class Scheduler:
                 if len(waiters) == 1 or sum(instance.running for instance in lane.usable) < lane.slots:
                     return  # what frees next is gathered for this ticket
                 lanes.remove(lane)
+            elif freed_by and len(waiters) == 1 and self._is_full(ticket.lane):
+                orgs = (freed_by.leaf.path[0], ticket.leaf.path[0])
+                if ticket.slots == freed_by.slots == 1 and all(org.load + 1 > org.group for org in orgs):
+                    return
 
     def _try_to_start(self, ticket: Ticket, now: float) -> bool:
         ticket.slots = min(ticket.width, ticket.lane.widest)
@@ -184,6 +194,9 @@ class Scheduler:
             return 0 if newcomer or self.tree.borrowers else ticket.lane.headroom
         # A crowd of newcomers from one organisation must not use up the headroom of the others.
         return ticket.lane.headroom // 2 if newcomer else ticket.lane.headroom
+
+    def _is_full(self, lane: Lane) -> bool:
+        return self._free_slots(lane) <= 0
 
     def _free_slots(self, lane: Lane) -> int:
         free = 0

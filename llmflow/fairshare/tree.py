@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping
 
 from llmflow.fairshare.accounts import Account
@@ -12,6 +13,7 @@ from llmflow.fairshare.tickets import Lane, Ticket
 
 LAST_RANK = 9
 RANKS_LAST_FOR = 1.0
+_DEPTH = operator.attrgetter("depth")
 
 
 class Tree:
@@ -99,11 +101,15 @@ class Tree:
 
     def settle(self) -> None:
         if self.changed:
-            for changed in self.changed:
-                for node in changed.path:
-                    node.parent.dirty.add(node)
+            if len(self.changed) == 1:
+                for node in reversed(self.changed.pop().path):
+                    node.parent.index(node)
+                return
+            # The deepest first, since a node's place depends on its children's.
+            nodes = {node for changed in self.changed for node in changed.path}
+            for node in sorted(nodes, key=_DEPTH, reverse=True):
+                node.parent.index(node)
             self.changed.clear()
-            self.root.settle()
 
     def next_waiter(self, lane: Lane) -> Ticket:
         self.settle()

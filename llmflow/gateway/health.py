@@ -21,6 +21,8 @@ from llmflow.wire.client import system_trust
 BUSY_INTERVAL = 1.0
 IDLE_METRICS_INTERVAL = 30.0
 METRICS_TIMEOUT = 3.0
+READY_INTERVAL = 0.05
+MAX_READY = 128
 
 
 def engine_client(url: str) -> httpx.AsyncClient:
@@ -49,6 +51,7 @@ class Monitor:
         async with self._client, trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_checking_health)
             nursery.start_soon(self._keep_checking_progress)
+            nursery.start_soon(self._keep_connections_ready)
             while not upstream.connections.closed:
                 if upstream.running or trio.current_time() - self._read_at >= IDLE_METRICS_INTERVAL:
                     await self._read_metrics()
@@ -59,6 +62,18 @@ class Monitor:
                 upstream.connections.prune(now)
                 upstream.review(now)
             nursery.cancel_scope.cancel()
+
+    async def _keep_connections_ready(self) -> None:
+        """A reclaim costs the borrower's connection, so the owner should find another one open."""
+        upstream = self._upstream
+        while True:
+            scheduler = upstream.lane.scheduler
+            lent = sum(org.load - org.group for org in scheduler.tree.borrowers)
+            wanted = min(MAX_READY, upstream.running, round(lent)) if scheduler.waiting else 0
+            if wanted and upstream.available:
+                with suppress(OSError):
+                    await upstream.connections.keep_ready(wanted, self._settings().timeout)
+            await trio.sleep(READY_INTERVAL if wanted else BUSY_INTERVAL)
 
     async def _keep_checking_health(self) -> None:
         upstream = self._upstream

@@ -1,11 +1,14 @@
 """Kept-alive connections to one server, for requests whose answers are read piece by piece."""
 
+import errno
 import functools
 import math
+import os
 import socket
 import ssl
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import httptools
@@ -124,6 +127,9 @@ class ConnectionPool:
         self._host = parts.hostname or ""
         self._port = parts.port or (443 if secure else 80)
         self._tls = (tls or system_trust()) if secure else None
+        self._family: int | None = None  # for a name
+        with suppress(socket.gaierror):
+            self._family = socket.getaddrinfo(self._host, None, flags=socket.AI_NUMERICHOST)[0][0]
         self._watch = watch
         self._idle: deque[Connection] = deque()
         self.closed = False
@@ -136,11 +142,7 @@ class ConnectionPool:
 
     async def connect(self, timeout: float) -> Connection:
         deadline = trio.current_time() + timeout
-        with trio.move_on_at(deadline) as waiting:
-            stream = await trio.open_tcp_stream(self._host, self._port)
-        if waiting.cancelled_caught:
-            raise TimeoutError(f"no connection within {timeout:g} s")
-        channel = Channel(socket.socket(fileno=stream.socket.detach()), self._watch)
+        channel = Channel(await self._open_socket(deadline, timeout), self._watch)
         try:
             if self._tls:
                 await channel.start_tls(self._tls, deadline, self._host)
@@ -149,6 +151,24 @@ class ConnectionPool:
             raise
         return Connection(channel)
 
+    async def _open_socket(self, deadline: float, timeout: float) -> socket.socket:
+        with trio.move_on_at(deadline):
+            if self._family is None:
+                return socket.socket(fileno=(await trio.open_tcp_stream(self._host, self._port)).socket.detach())
+            # An owner's request waits for this after each reclaim, and a number needs no look-up and no racing.
+            connecting = socket.socket(self._family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+            try:
+                if (failure := connecting.connect_ex((self._host, self._port))) == errno.EINPROGRESS:
+                    await trio.lowlevel.wait_writable(connecting)
+                    failure = connecting.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+                if failure:
+                    raise OSError(failure, os.strerror(failure))
+            except BaseException:
+                connecting.close()
+                raise
+            return connecting
+        raise TimeoutError(f"no connection within {timeout:g} s")
+
     def give_back(self, connection: Connection, now: float) -> None:
         """Closing an unfinished exchange is what tells the server to stop working on it."""
         if connection.reusable and not self.closed:
@@ -156,6 +176,14 @@ class ConnectionPool:
             self._idle.append(connection)
         else:
             connection.close()
+
+    async def keep_ready(self, count: int, timeout: float) -> None:
+        """Open connections until that many are idle, for requests that must not wait for one."""
+        self.prune(trio.current_time())
+        for _ in range(count - len(self._idle)):
+            connection = await self.connect(timeout)
+            connection.reusable = True
+            self.give_back(connection, trio.current_time())
 
     def prune(self, now: float) -> None:
         while self._idle and now - self._idle[0].idle_since >= MAX_IDLE:

@@ -50,7 +50,7 @@ async def flooding(port, requests, settle=1.5):
         await asyncio.sleep(0.5)
 
 
-async def first_token_p99(port, request, at_once, rounds, patience=PATIENCE, pause=0.05):
+async def first_token_p99(port, request, at_once, rounds, patience=PATIENCE, pause=None):
     """In ms, over `rounds` bursts of `at_once` requests. Infinite if one outlasts `patience`."""
     times, connections = [], [await asyncio.open_connection("127.0.0.1", port) for _ in range(at_once)]
 
@@ -67,7 +67,7 @@ async def first_token_p99(port, request, at_once, rounds, patience=PATIENCE, pau
         for _ in range(rounds):
             async with asyncio.timeout(patience):
                 await asyncio.gather(*(ask(*connection) for connection in connections))
-            await asyncio.sleep(pause)
+            await asyncio.sleep(pause or (0.02 if at_once == 1 else 0.3))
     except TimeoutError:
         return math.inf
     finally:

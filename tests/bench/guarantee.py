@@ -24,9 +24,14 @@ class Scene:
     def person(self, team, user="someone"):
         return Target("llmflow", self.gateway.port, self.gateway.new_key(team, user=user))
 
-    def row(self, title, flooders, owner, at_once=1, flood_fields=None, owner_fields=None):
+    def row(self, title, flooders, owner, at_once=1, flood_fields=None):
         async def measure(flooders, owner):
-            probe = (owner.port, owners_request(owner, **owner_fields or {}), at_once, 100 if at_once == 1 else 10)
+            probe = (
+                owner.port,
+                owners_request(owner, max_tokens=1 if at_once == 1 else 4),
+                at_once,
+                100 if at_once == 1 else 15,
+            )
             requests = [
                 long_request(flooders[number % len(flooders)], **(flood_fields(number) if flood_fields else {}))
                 for number in range(FLOOD)

@@ -54,7 +54,7 @@ def configuration():
     yield "# Configuration\n"
     yield (
         "The file is HCL, with constants and arithmetic but no variables or functions. `llmflow check-config -c FILE`\n"
-        "lists every mistake. A relative path starts at the file's folder. A duration is text, such as `\"1h30m\"`.\n"
+        'lists every mistake. A relative path starts at the file\'s folder. A duration is text, such as `"1h30m"`.\n'
         "Secrets are never written in the file: each `*_file` attribute names a file that holds one.\n"
     )
     yield from sections(Settings, "The top level")

@@ -207,3 +207,13 @@ async def test_draining_lets_requests_finish_and_then_turns_the_rest_away(start_
                 assert (await read_until(stream, b"shutting_down")).startswith(b"HTTP/1.1 503")
     records = await gateway.records()
     assert [(record["status"], record["cost_nano"] > 0) for record in records] == [(200, True), *[(503, False)] * 2]
+
+
+async def test_an_owner_finds_a_connection_open_while_its_slots_are_lent(start_engine, start_gateway, monkeypatch):
+    engine = await start_engine([HANG], replay("chat"))
+    gateway = await start_gateway(site(engine.url, capacity=1))
+    [upstream], borrower = gateway.core.site.upstreams(), await gateway.new_key("b-chem")
+    async with await gateway.open_chat(borrower), await gateway.open_chat(borrower):
+        await until(lambda: engine.seen and upstream.connections._idle)
+        monkeypatch.setattr("llmflow.gateway.relay._connect", lambda *_: trio.sleep_forever())
+        assert (await gateway.chat()).status_code == 200
