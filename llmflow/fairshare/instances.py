@@ -15,7 +15,7 @@ FIRST_GUESS = 256  # vLLM's usual max_num_seqs
 KV_USABLE = 0.95
 STANDING_SAMPLES = 3
 FIRST_HOLD, LONGEST_HOLD = 5.0, 300.0
-KV_MEMORY = 20.0
+KV_MEMORY, LONGEST_SAMPLE = 20.0, 2.0
 
 
 class EngineLoad(NamedTuple):
@@ -23,6 +23,7 @@ class EngineLoad(NamedTuple):
     waiting: int
     kv_usage: float = 0
     kv_tokens: int = 0  # the cache's size, or 0 when unknown
+    newcomers: int = 0  # sequences sent so lately that they may only be waiting for the next step
 
 
 class Instance:
@@ -56,7 +57,7 @@ class Instance:
         self._step = 0
 
     def _learn_slots(self, load: EngineLoad, now: float) -> None:
-        if load.waiting and load.running and load.kv_usage < 0.9:
+        if load.waiting > load.newcomers and load.running and load.kv_usage < 0.9:
             self._standing = [*self._standing[1 - STANDING_SAMPLES :], load.running]
             failed_test = self._step and self.learned == self.limit
             if failed_test or len(self._standing) == STANDING_SAMPLES:
@@ -77,11 +78,14 @@ class Instance:
     def _learn_kv(self, load: EngineLoad, now: float) -> None:
         by_size = 1 / (KV_USABLE * load.kv_tokens) if load.kv_tokens else 0
         self.kv_per_token = self.kv_per_token or by_size
-        target = by_size
-        if load.running and (tokens := max(self.tokens, self._observed_tokens)):
-            cached_tokens = tokens * load.running / (load.running + load.waiting)
-            measured = load.kv_usage / KV_USABLE / cached_tokens
-            # In a nearly empty cache, rounding up to whole blocks is most of the usage.
-            target = measured if load.kv_usage >= 0.5 else min(measured, by_size)
-        kept = math.exp(min(0, self._observed_at - now) / KV_MEMORY) if self._observed_at else 1
-        self.kv_per_token = max(target, target + (self.kv_per_token - target) * kept)
+        fewest, most = sorted((self.tokens, self._observed_tokens))
+        if not (load.running and most):
+            self.kv_per_token = by_size or self.kv_per_token
+            return
+        # The sample is of some moment between two counts of tokens, and moves the figure only if both agree.
+        used = load.kv_usage / KV_USABLE * (load.running + load.waiting) / load.running
+        at_least, at_most = used / most, used / fewest if fewest else self.kv_per_token
+        if load.kv_usage < 0.5:  # in a nearly empty cache, rounding up to whole blocks is most of the usage
+            at_least = min(at_least, by_size)
+        kept = math.exp(-min(now - self._observed_at, LONGEST_SAMPLE) / KV_MEMORY)
+        self.kv_per_token = max(at_least, min(self.kv_per_token, at_most + (self.kv_per_token - at_most) * kept))

@@ -21,6 +21,7 @@ from llmflow.wire.client import system_trust
 BUSY_INTERVAL = 1.0
 IDLE_METRICS_INTERVAL = 30.0
 METRICS_TIMEOUT = 3.0
+STEP = 0.25  # longer than an engine takes to start a request that it has room for
 READY_INTERVAL = 0.05
 MAX_READY = 128
 
@@ -100,7 +101,9 @@ class Monitor:
         self._read_at = now = trio.current_time()
         before = (upstream.learned, upstream.kv_per_token)
         if self._metrics:
-            upstream.observe(self._metrics.load, now)
+            running = upstream.lane.scheduler.running if self._metrics.load.waiting else ()
+            newcomers = sum(one.slots for one in running if one.instance is upstream and now - one.started_at < STEP)
+            upstream.observe(self._metrics.load._replace(newcomers=newcomers), now)
             if previous and previous.work_done != self._metrics.work_done:
                 upstream.heard_at = now
         elif not previous:  # the second failure in a row

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 import time
 from contextlib import asynccontextmanager
 
@@ -67,7 +68,7 @@ async def first_token_p99(port, request, at_once, rounds, patience=PATIENCE, pau
         for _ in range(rounds):
             async with asyncio.timeout(patience):
                 await asyncio.gather(*(ask(*connection) for connection in connections))
-            await asyncio.sleep(pause or (0.02 if at_once == 1 else 0.3))
+            await asyncio.sleep(pause or (0 if at_once == 1 else 0.3) + random.uniform(0, PACE_MS / 1000))
     except TimeoutError:
         return math.inf
     finally:

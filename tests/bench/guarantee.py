@@ -24,11 +24,12 @@ class Scene:
     def person(self, team, user="someone"):
         return Target("llmflow", self.gateway.port, self.gateway.new_key(team, user=user))
 
-    def row(self, title, flooders, owner, at_once=1, flood_fields=None):
+    def row(self, title, flooders, owner, at_once=1, flood_fields=None, prompt_bytes=400):
         async def measure(flooders, owner):
+            request = owners_request(owner, max_tokens=1 if at_once == 1 else 4, prompt_bytes=prompt_bytes // at_once)
             probe = (
                 owner.port,
-                owners_request(owner, max_tokens=1 if at_once == 1 else 4),
+                request,
                 at_once,
                 100 if at_once == 1 else 15,
             )
@@ -67,11 +68,13 @@ def streamed(_):
     return {"stream": True}
 
 
-def both_ways(scene, title, flooders, owner, burst, fields=lambda _: {}):
-    yield scene.row(f"{title}, one at a time", flooders, owner, 1, fields)
+def both_ways(scene, title, flooders, owner, burst, fields=lambda _: {}, **owners):
+    yield scene.row(f"{title}, one at a time", flooders, owner, 1, fields, **owners)
     if burst > 1:
-        yield scene.row(f"{title}, burst of {burst}", flooders, owner, burst, fields)
-    yield scene.row(f"{title}, streamed flood", flooders, owner, 1, lambda number: fields(number) | streamed(number))
+        yield scene.row(f"{title}, burst of {burst}", flooders, owner, burst, fields, **owners)
+    yield scene.row(
+        f"{title}, streamed flood", flooders, owner, 1, lambda number: fields(number) | streamed(number), **owners
+    )
 
 
 def run():
@@ -100,5 +103,11 @@ def run():
 
     with scene(simulated_engine("--kv-tokens", 100_000, "--step", PACE_MS / 1000)) as pool:
         yield from both_ways(
-            pool, "KV cache full, then 6", [pool.person("a-nlp")], pool.person("b-chem"), 12, long_prompt
+            pool,
+            "KV cache full, then 6",
+            [pool.person("a-nlp")],
+            pool.person("b-chem"),
+            12,
+            long_prompt,
+            prompt_bytes=24_000,
         )

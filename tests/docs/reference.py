@@ -91,8 +91,8 @@ def metrics():
 def admin_api():
     yield "# Admin API\n"
     yield (
-        "These routes are on `admin_listen`, and take `Authorization: Bearer MASTER_KEY`. Bodies are JSON of 64 KiB at\n"
-        "most, and an unknown field is refused. `GET /openapi.json` has every type.\n"
+        "These routes are on `admin_listen`, and take `Authorization: Bearer MASTER_KEY`. Bodies are JSON of 64 KiB\n"
+        "at most, and an unknown field is refused. `GET /openapi.json` has every type.\n"
     )
     document, rows = create_api(MagicMock()).openapi(), []
     for path, methods in document["paths"].items():

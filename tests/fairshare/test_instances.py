@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmflow.fairshare.instances import FIRST_GUESS, EngineLoad
+from llmflow.fairshare.instances import FIRST_GUESS, EngineLoad, Instance
 from tests.support.pools import Pool, running
 
 
@@ -78,3 +78,18 @@ def test_a_cached_prefix_attracts_requests_until_its_instance_is_overloaded():
     assert (holder.running, other.running) == (5, 0)
     pool.flood(55, "a", preferred=holder)
     assert 30 < holder.running < 40
+
+
+def test_a_sample_taken_as_a_flood_arrives_does_not_make_the_cache_look_larger():
+    instance = Instance(64)
+    instance.observe(EngineLoad(0, 0, 0, 100_000), 1)
+    by_size, instance.tokens = instance.kv_per_token, 90_000
+    instance.observe(EngineLoad(1, 0, 0.01, 100_000), 31)
+    assert instance.kv_per_token == by_size
+
+
+def test_requests_that_only_wait_for_the_next_step_are_no_standing_queue():
+    instance = Instance(64)
+    for second in range(5):
+        instance.observe(EngineLoad(22, 1, 0.85, newcomers=1), second)
+    assert instance.learned is None
