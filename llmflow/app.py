@@ -1,43 +1,44 @@
 """Builds a running gateway from its settings. Several can live in one process."""
 
 import logging
-import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import trio
 
 from llmflow import state
-from llmflow.admin.api import create_admin_app
+from llmflow.admin.api import create_admin_apps
 from llmflow.admin.serving import open_local_socket, serve_admin
+from llmflow.cluster.supervisor import Supervisor
 from llmflow.config.credentials import server_context
 from llmflow.config.settings import Settings
 from llmflow.config.values import Address
-from llmflow.errors import OperatorError
 from llmflow.gateway.core import Gateway
+from llmflow.listeners import Listeners, open_listeners
 from llmflow.store.database import StoreUnavailable
 from llmflow.store.opening import open_store
 from llmflow.wire.calls import ServerOptions
-from llmflow.wire.server import Server, open_listener
+from llmflow.wire.server import Server
 
 log = logging.getLogger(__name__)
 
 LAST_WORDS = 1.0  # for clients to be told that their requests were ended
 LAST_FLUSH = 3.0
-_FIXED_AT_START = ("listen", "admin_listen", "state_dir", "store")
+_FIXED_AT_START = ("listen", "listen_socket", "admin_listen", "state_dir", "store")
 
 
 class App:
-    def __init__(self, gateway: Gateway, listener: socket.socket, admin_listener: socket.socket) -> None:
+    def __init__(self, gateway: Gateway, listeners: Listeners) -> None:
         settings = gateway.site.settings
         self.gateway = gateway
+        self.slurm = Supervisor(gateway)
         self.tls = server_context(settings.tls) if settings.tls else None
         self.url, self.admin_url = (
             f"{'https' if self.tls else 'http'}://{Address(*one.getsockname()[:2])}"
-            for one in (listener, admin_listener)
+            for one in (listeners.clients[0], listeners.admin)
         )
         self.server = Server(gateway.client_app.handle, gateway.watch, self._server_options(settings))
-        self._listener = listener
+        self._listeners = listeners
         self._serving = trio.CancelScope()
         self._served = trio.Event()
 
@@ -49,13 +50,14 @@ class App:
             log.warning("A change to %s takes a restart, and is not applied.", " and ".join(changed))
         settings = settings.model_copy(update={name: getattr(current, name) for name in fixed})
         self.gateway.reconfigure(settings)
+        self.slurm.reconfigure()
         if self.tls and settings.tls:
             self.tls.load_cert_chain(settings.tls.cert_file, settings.tls.key_file, password="")
         self.server.configure(self._server_options(settings))
 
     async def serve_clients(self) -> None:
         with self._serving:
-            await self.server.serve(self._listener)
+            await self.server.serve(*self._listeners.clients)
         self._served.set()
 
     async def drain(self, timeout: float) -> None:
@@ -70,6 +72,7 @@ class App:
         try:
             with trio.fail_after(LAST_FLUSH):
                 await self.gateway.ledger.flush()
+                await self.gateway.history.flush()
         except (StoreUnavailable, trio.TooSlowError):
             log.warning("Some usage stays in the spool. It will be stored at the next start.")
 
@@ -90,28 +93,22 @@ async def open_app(settings: Settings) -> AsyncIterator[App]:
     """Leaving the block stops the gateway at once, unless it was drained before. Nothing goes unrecorded."""
     async with AsyncExitStack() as stack:
         stack.enter_context(state.claimed(settings.state_dir))
-        listener = stack.enter_context(_listen("listen", settings.listen))
-        admin_listener = stack.enter_context(_listen("admin_listen", settings.admin_listen))
+        listeners = stack.enter_context(open_listeners(settings))
         dsn = settings.store.dsn_file
         database = await stack.enter_async_context(open_store(dsn.value if dsn else None, settings.state_dir))
-        app = App(Gateway(settings, database), listener, admin_listener)
+        app = App(Gateway(settings, database), listeners)
+        await app.slurm.load()
         local_socket = stack.enter_context(open_local_socket(settings.state_dir))
 
         # Two nurseries, so that the requests end, and are recorded, before the ledger does.
         background = await stack.enter_async_context(trio.open_nursery())
         stack.callback(background.cancel_scope.cancel)
         await background.start(app.gateway.run)
-        background.start_soon(serve_admin, create_admin_app(app.gateway), admin_listener, local_socket, app.tls)
+        await background.start(app.slurm.run)
+        admin_app, app.gateway.client_app.for_logins = create_admin_apps(app.gateway, app.slurm)
+        background.start_soon(serve_admin, admin_app, listeners.admin, local_socket, app.tls)
         async with trio.open_nursery() as clients:
             clients.start_soon(app.serve_clients)
             yield app
             if not app.gateway.draining:
                 await app.drain(0)
-
-
-def _listen(name: str, address: Address) -> socket.socket:
-    try:
-        return open_listener(*address)
-    except OSError as error:
-        cause = (error.strerror or str(error)).partition(" (while")[0]
-        raise OperatorError(f"Cannot listen on {address}: {cause}. Free it, or change {name}.") from None

@@ -1,15 +1,21 @@
 """The admin app: its routes, who may call them, and the shape of its errors."""
 
+from functools import partial
 from importlib.metadata import version
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llmflow.admin import keys, usage
-from llmflow.admin.authentication import Authentication
+from llmflow.admin.authentication import Authentication, by_key, by_login
+from llmflow.admin.authorization import authorize, open_to
+from llmflow.admin.slurm import router as slurm_router
+from llmflow.cluster.metrics import SlurmCollector
+from llmflow.cluster.sources.source import SlurmError
+from llmflow.cluster.supervisor import Supervisor
 from llmflow.errors import Refusal
 from llmflow.gateway.client_app import health_response, refusal_response
 from llmflow.gateway.core import Gateway
@@ -23,22 +29,36 @@ _SAFETY_HEADERS = [
 ]
 
 
-def create_admin_app(gateway: Gateway) -> ASGIApp:
-    return _Hardened(Authentication(create_api(gateway), gateway))
+def create_admin_apps(gateway: Gateway, slurm: Supervisor) -> tuple[ASGIApp, ASGIApp]:
+    """One API behind two doors: for keys on the admin listener, and for Slurm logins on the researchers'."""
+    api = create_api(gateway, slurm)
+    return (
+        _Hardened(Authentication(api, gateway, partial(by_key, gateway))),
+        _Hardened(Authentication(api, gateway, partial(by_login, gateway, slurm.logins))),
+    )
 
 
-def create_api(gateway: Gateway) -> FastAPI:
-    api = FastAPI(title="llmflow admin API", version=version("llmflow"), docs_url=None, redoc_url=None)
-    api.include_router(keys.router(gateway))
+def create_api(gateway: Gateway, slurm: Supervisor) -> FastAPI:
+    api = FastAPI(
+        title="llmflow admin API",
+        version=version("llmflow"),
+        docs_url=None,
+        redoc_url=None,
+        dependencies=[Depends(authorize)],
+    )
+    api.include_router(keys.router(gateway, slurm))
     api.include_router(usage.router(gateway))
-    for kind in (Refusal, StoreUnavailable, RequestValidationError, HTTPException):
+    api.include_router(slurm_router(gateway, slurm))
+    for kind in (Refusal, StoreUnavailable, SlurmError, RequestValidationError, HTTPException):
         api.add_exception_handler(kind, _error_response)
 
     registry = CollectorRegistry()
     registry.register(gateway.collector)
+    registry.register(SlurmCollector(slurm))
     ProcessCollector(registry=registry)
 
     @api.get("/healthz")
+    @open_to("anyone")
     async def healthz() -> Response:
         """200 while requests are taken. Needs no key."""
         return health_response(gateway.trouble())
@@ -54,6 +74,8 @@ def create_api(gateway: Gateway) -> FastAPI:
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, StoreUnavailable):
         error = Refusal(503, "store_unavailable", str(error), retry_after=5)
+    elif isinstance(error, SlurmError):
+        error = Refusal(503, "slurm_unavailable", str(error), retry_after=15)
     elif isinstance(error, RequestValidationError):
         problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
         error = Refusal(400, "invalid_request", "; ".join(problems).encode(errors="replace").decode() + ".")

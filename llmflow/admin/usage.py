@@ -1,6 +1,7 @@
 """Routes for what was used, and for who holds the slots now."""
 
 import math
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 import trio
 from fastapi import APIRouter, Query, Response
 
+from llmflow.admin.authorization import Caller, open_to
 from llmflow.fairshare.standing import Standing, standings
 from llmflow.gateway.core import Gateway
 from llmflow.ledger import spend
@@ -20,14 +22,19 @@ def router(gateway: Gateway) -> APIRouter:
     routes = APIRouter(prefix="/admin")
 
     @routes.get("/spend")
+    @open_to("people")
     async def read_spend(
+        caller: Caller,
         start: Annotated[str | None, Query(alias="from")] = None,
         end: Annotated[str | None, Query(alias="to")] = None,
         group_by: str = "org,team",
         output: Annotated[spend.Format, Query(alias="format")] = "json",
     ) -> Response:
-        """Usage and cost, this month unless `from` and `to` are given. It includes every answered request."""
-        query = spend.parse_query(start, end, group_by, datetime.now(UTC))
+        """Usage and cost, this month unless `from` and `to` are given. It includes every answered request.
+
+        A person gets their own.
+        """
+        query = replace(spend.parse_query(start, end, group_by, datetime.now(UTC)), person=caller.person)
         await gateway.ledger.flush()
         text = await gateway.database.run(partial(spend.render_spend, query, output), spend.TIMEOUT)
         return Response(text, media_type=_MEDIA_TYPES[output])

@@ -10,11 +10,18 @@ from llmflow.errors import OperatorError, Refusal
 _MODULES = {
     "check-config": "serve",
     "demo": "demo",
+    "doctor": "doctor",
+    "env": "env",
     "export": "export",
+    "init": "init",
     "key": "key",
+    "models": "models",
+    "scale": "models",
     "serve": "serve",
     "share": "share",
     "simulate": "simulate",
+    "slurm": "slurm",
+    "usage": "usage",
 }
 
 

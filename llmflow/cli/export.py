@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     "--group-by",
     default="org,team",
     show_default=True,
-    help="Any of org, team, project, user, key, model, pool, class, day.",
+    help="Any of org, team, project, user, key, model, pool, class, day, job.",
 )
 @click.option("--format", "style", type=click.Choice(["csv", "json", "parsable2"]), default="csv", show_default=True)
 @click.option("-o", "--output", type=click.File("w", encoding="utf-8"), default="-", help="Write to this file.")

@@ -1,15 +1,15 @@
 """`llmflow key create`, `list` and `revoke`."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from llmflow.cli.shared import call_gateway, config_option, read_settings
+from llmflow.cli.calling import call_gateway
+from llmflow.cli.shared import config_option, json_option
 from llmflow.errors import OperatorError
-
-_json_option = click.option("--json", "as_json_text", is_flag=True, help="Print JSON.")
 
 
 def _owner_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -20,7 +20,7 @@ def _owner_options(command: Callable[..., None]) -> Callable[..., None]:
         ("org", "The organisation."),
     ):
         command = click.option(f"--{name}", help=text)(command)
-    return command
+    return click.option("-A", "--account", help="The Slurm account.")(command)
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def _given(values: dict[str, Any]) -> dict[str, Any]:
 
 @click.group()
 def key() -> None:
-    """Create, list and revoke API keys on the running gateway."""
+    """Create, list and revoke API keys: your own by your Slurm login, or with -c anyone's."""
 
 
 @key.command()
@@ -39,18 +39,17 @@ def key() -> None:
 @click.option(
     "--class", "request_class", type=click.Choice(["interactive", "batch"]), help="The best class it may use."
 )
-@_json_option
+@json_option
 def create(config: Path | None, request_class: str | None, as_json_text: bool, **wanted: str | None) -> None:
     """Create a key and print it. It cannot be shown again.
 
     \b
+    llmflow key create -A physics --name laptop
     llmflow key create -c gateway.hcl --team lab-nlp --user alice --name laptop
     """
-    from llmflow.tables import as_json
-
     body = _given({**wanted, "class": request_class})
-    created = call_gateway(read_settings(config), "POST", "/admin/keys", json=body)
-    click.echo(as_json(created) if as_json_text else created["key"])
+    created = call_gateway(config, "POST", "/admin/keys", body=body)
+    click.echo(json.dumps(created) if as_json_text else created["key"])
     if not as_json_text:
         click.echo(f"Keep it now: it is not stored. Its id is {created['id']}.", err=True)
 
@@ -58,8 +57,9 @@ def create(config: Path | None, request_class: str | None, as_json_text: bool, *
 @key.command("list")
 @config_option
 @_owner_options
-@_json_option
-def list_keys(config: Path | None, as_json_text: bool, **filters: str | None) -> None:
+@click.option("--all", "show_all", is_flag=True, help="Include the revoked.")
+@json_option
+def list_keys(config: Path | None, as_json_text: bool, show_all: bool, **filters: str | None) -> None:
     """List keys, oldest first, without their secrets.
 
     \b
@@ -67,11 +67,12 @@ def list_keys(config: Path | None, as_json_text: bool, **filters: str | None) ->
     """
     from llmflow.tables import as_json, as_table
 
-    settings = read_settings(config)
     keys: list[dict[str, Any]] = []
     after: str | None = ""
     while after is not None:
-        page = call_gateway(settings, "GET", "/admin/keys", params=_given({**filters, "after": after}))
+        page = call_gateway(
+            config, "GET", "/admin/keys", query=_given({**filters, "live": not show_all, "after": after})
+        )
         keys += page["keys"]
         after = page["next"]
     keys.sort(key=lambda one: one["created_at"])
@@ -80,7 +81,9 @@ def list_keys(config: Path | None, as_json_text: bool, **filters: str | None) ->
         return
     rows = [one | {"created": one["created_at"][:10], "revoked": (one["revoked_at"] or "")[:10]} for one in keys]
     click.echo(
-        as_table(["id", "org", "team", "project", "user", "name", "class", "created", "revoked"], rows),
+        as_table(
+            ["id", "org", "team", "project", "user", "job", "name", "class", "created", *["revoked"] * show_all], rows
+        ),
         nl=False,
     )
 
@@ -96,5 +99,5 @@ def revoke(config: Path | None, key_id: str) -> None:
     """
     if not key_id.isalnum():
         raise OperatorError("Give the key's id, which `llmflow key list` shows, and not the key itself.")
-    call_gateway(read_settings(config), "DELETE", f"/admin/keys/{key_id}")
+    call_gateway(config, "DELETE", f"/admin/keys/{key_id}")
     click.echo(f"Revoked {key_id}.")

@@ -4,15 +4,16 @@ from pathlib import Path
 
 import click
 
-from llmflow.cli.shared import call_gateway, config_option, read_settings
+from llmflow.cli.calling import call_gateway
+from llmflow.cli.shared import config_option, json_option, parsable2_option
 from llmflow.errors import OperatorError, did_you_mean
 
 
 @click.command()
 @config_option
 @click.option("--pool", help="Only this pool.")
-@click.option("-P", "--parsable2", is_flag=True, help="Separate the fields with |, as sshare does.")
-@click.option("--json", "as_json_text", is_flag=True, help="Print JSON.")
+@parsable2_option
+@json_option
 def share(config: Path | None, pool: str | None, parsable2: bool, as_json_text: bool) -> None:
     """Show the live account tree as sshare does: who has a right to what, and who holds it.
 
@@ -24,7 +25,7 @@ def share(config: Path | None, pool: str | None, parsable2: bool, as_json_text: 
     """
     from llmflow.tables import as_json, as_parsable2, as_table, sshare_rows
 
-    pools = call_gateway(read_settings(config), "GET", "/admin/fairshare")["pools"]
+    pools = call_gateway(config, "GET", "/admin/fairshare")["pools"]
     names = [one["pool"] for one in pools]
     if pool and pool not in names:
         raise OperatorError(f'No model runs in a pool "{pool}".{did_you_mean(pool, names)}')

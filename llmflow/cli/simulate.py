@@ -53,6 +53,7 @@ def simulate(
     llmflow simulate -c gateway.hcl --share a=0.7 --share b=0.3
     llmflow simulate -c gateway.hcl --load lab-nlp=500 --load lab-chem=10@5 --stream
     """
+    from llmflow.cluster.reading import read_mirror_now
     from llmflow.config.sharing import account_tree
     from llmflow.simulator.rehearsal import Load, Rehearsal
     from llmflow.tables import as_table
@@ -60,11 +61,11 @@ def simulate(
     if config is None:
         raise click.UsageError("Name the configuration with -c.")
     settings = read_settings(config)
-    accounts = account_tree(settings)
+    accounts = account_tree(settings, read_mirror_now(settings))
     if not (settings.model and accounts.orgs):
         raise OperatorError(f"There is nothing to simulate: {config} needs an org and a model.")
     model = model or next(iter(settings.model))
-    lane = _lane(settings, model, shares, capacity)
+    lane = _lane(settings, accounts, model, shares, capacity)
     slots, seconds = lane.slots, minutes * 60
     crowd = min(2 * slots, slots + settings.fairshare.max_waiting // 2)
     clients = [_load(text, accounts, minutes) for text in loads] or [Load(org, crowd) for org in accounts.orgs]
@@ -82,7 +83,9 @@ def simulate(
             click.echo(f"Clients of {load.account} were refused, and gave up: {load.refused}")
 
 
-def _lane(settings: "Settings", model: str, shares: tuple[str, ...], capacity: int | None) -> "Lane":
+def _lane(
+    settings: "Settings", accounts: "AccountTree", model: str, shares: tuple[str, ...], capacity: int | None
+) -> "Lane":
     from llmflow.config import sharing
     from llmflow.fairshare.instances import Instance
     from llmflow.fairshare.scheduler import Scheduler
@@ -91,20 +94,20 @@ def _lane(settings: "Settings", model: str, shares: tuple[str, ...], capacity: i
     if model not in settings.model:
         raise OperatorError(f'There is no model "{model}".{did_you_mean(model, settings.model)}')
     [arena] = (arena for arena, models in sharing.arenas(settings).items() if model in models)
-    policy = sharing.policy(settings, arena)
+    policy = sharing.policy(settings, arena, accounts)
     tried = dict(policy.shares)
     for text in shares:
         found = re.fullmatch(r"(.+)=([0-9]*\.?[0-9]+)(%?)", text)
         if not found:
             raise OperatorError(f'Write --share as ORG=FRACTION, such as a=0.75, and not "{text}".')
-        if found[1] not in settings.org:
-            raise OperatorError(f'There is no org "{found[1]}".{did_you_mean(found[1], settings.org)}')
+        if found[1] not in (names := [org.name for org in accounts.orgs]):
+            raise OperatorError(f'There is no org "{found[1]}".{did_you_mean(found[1], names)}')
         tried[found[1]] = float(found[2]) / (100 if found[3] else 1)
     if sum(tried.values()) > 1 + 1e-9:
         raise OperatorError(f"The shares would add up to {sum(tried.values()):g}. Lower another with --share too.")
     declared = [upstream.capacity for upstream in settings.model[model].upstream.values()]
-    if not (capacity or policy.capacity or all(declared)):
-        raise OperatorError(f"The capacity of {model} is learned while it runs. Give one with --capacity.")
+    if not (capacity or policy.capacity or (all(declared) and not settings.model[model].slurm)):
+        raise OperatorError(f"The capacity of {model} is known only while it runs. Give one with --capacity.")
     lane = Lane([Instance(slots) for slots in ([capacity] if capacity else declared)])
     Scheduler(replace(policy, shares=tried, capacity=capacity or policy.capacity), [lane], 0)
     return lane

@@ -4,6 +4,7 @@ They read the file's raw values and pass over those of the wrong type, so that t
 listed in the same run as the type errors.
 """
 
+import importlib.util
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -18,11 +19,14 @@ Values = dict[str, Any]
 
 def inconsistencies(values: Values) -> Findings:
     orgs, pools, models = (values.get(name, {}) for name in ("org", "pool", "model"))
+    cluster = values.get("slurm", {})
     yield from _too_much_shared({("org", name, "share"): org.get("share") for name, org in orgs.items()})
     teams = ((team, ("org", name, "team", team)) for name, org in orgs.items() for team in org.get("team", {}))
     yield from _repeated(teams, 'Another organisation has a team "{}". Team names are global: rename one.')
     for name, pool in pools.items():
-        yield from _pool_shares(("pool", name, "shares"), _typed(pool, "shares", dict), orgs)
+        yield from _pool_shares(
+            ("pool", name, "shares"), _typed(pool, "shares", dict), None if "mirror" in cluster else orgs
+        )
     names = [(name, ("model", name)) for name in models]
     aliases = [
         (alias, ("model", name, "aliases"))
@@ -32,6 +36,10 @@ def inconsistencies(values: Values) -> Findings:
     yield from _repeated([*names, *aliases], '"{}" already names a model. Choose another alias.')
     for name, model in models.items():
         yield from _model(("model", name), model, pools)
+        if "slurm" in model:
+            yield from _jobs(("model", name, "slurm"), model["slurm"], cluster)
+    if "mirror" in cluster:
+        yield from _slurm_access(("slurm",), cluster)
     listen = values.get("listen")
     if isinstance(listen, str) and listen == values.get("admin_listen") and not listen.endswith(":0"):
         yield ("admin_listen",), "admin_listen is the same as listen. Give it a port of its own."
@@ -60,19 +68,25 @@ def _too_much_shared(shares: dict[Place, Any]) -> Findings:
         )
 
 
-def _pool_shares(place: Place, shares: Values, orgs: Values) -> Findings:
+def _pool_shares(place: Place, shares: Values, orgs: Values | None) -> Findings:
     yield from _too_much_shared({(*place, name): share for name, share in shares.items()})
-    for name in shares.keys() - orgs.keys():
-        yield place, f'There is no org "{name}".{did_you_mean(name, orgs)}'
+    if orgs is not None:
+        for name in shares.keys() - orgs.keys():
+            yield place, f'There is no org "{name}".{did_you_mean(name, orgs)}'
 
 
 def _model(place: Place, model: Values, pools: Values) -> Findings:
     upstreams = model.get("upstream", {})
-    if not upstreams:
-        yield place, 'This model has no instance. Add: upstream "NAME" { base_url = "http://HOST:PORT" }'
+    if not upstreams and "slurm" not in model:
+        yield (
+            place,
+            'This model has no instance. Add a slurm block, or: upstream "NAME" { base_url = "http://HOST:PORT" }',
+        )
     undeclared = [name for name, upstream in upstreams.items() if "capacity" not in upstream]
     pool = model.get("pool")
-    if undeclared and len(undeclared) < len(upstreams):
+    if undeclared and "slurm" in model:
+        yield (*place, "upstream", undeclared[0]), "Beside Slurm's jobs, which have theirs, this needs a capacity."
+    elif undeclared and len(undeclared) < len(upstreams):
         yield (
             (*place, "upstream", undeclared[0]),
             "Give a capacity to all of a model's upstreams, or to none.",
@@ -89,3 +103,20 @@ def _model(place: Place, model: Values, pools: Values) -> Findings:
     cost = model.get("cost", {})
     if cost.get("unit", GPU_HOURS) != GPU_HOURS and "price_date" not in cost:
         yield (*place, "cost"), 'Prices in a currency need their date, such as: price_date = "2027-01-31"'
+
+
+def _jobs(place: Place, jobs: Values, cluster: Values) -> Findings:
+    yield from _slurm_access(place, cluster | ({"source": "rest"} if "url" in jobs else {}) | jobs)
+    if (launch := jobs.get("launch")) is not None:
+        if "template" not in jobs:
+            yield (*place, "launch"), 'To launch jobs, the slurm block needs: template = "FILE.sbatch"'
+        if _typed(launch, "min", int) > (_typed(launch, "max", int) or 1):
+            yield (*place, "launch", "min"), "min is above max, which is 1 when left out. Raise max."
+
+
+def _slurm_access(place: Place, access: Values) -> Findings:
+    source = access.get("source", "rest")
+    if source == "rest" and (missing := [name for name in ("url", "token_file") if name not in access]):
+        yield place, f'To read slurmrestd, give {" and ".join(missing)}. Without it, set: source = "commands"'
+    if source == "pyslurm" and not importlib.util.find_spec("pyslurm"):
+        yield place, 'pyslurm is not installed. Install the "pyslurm" extra, on Slurm 25.11, or choose another source.'

@@ -11,7 +11,8 @@ from llmflow.config import hcl
 from llmflow.config.consistency import Place, inconsistencies
 from llmflow.config.credentials import server_context
 from llmflow.config.hcl import Block, Position, Problem
-from llmflow.config.settings import Section, Settings
+from llmflow.config.section import Section
+from llmflow.config.settings import Settings
 from llmflow.errors import OperatorError, did_you_mean
 
 MAX_FILE_BYTES = 4 << 20
@@ -92,7 +93,14 @@ class _Outline:
         self._problems = problems
         self._positions: dict[Place, Position] = {(): Position(1, 1)}
         self._explained: set[Place] = set()
-        self._entries = {section: entries(section) for section in Section.__subclasses__()}
+        self._entries: dict[type[Section], dict[str, Entry]] = {Settings: entries(Settings)}
+        self._homes: dict[type[Section], str] = {Settings: "the top level"}
+        sections: list[type[Section]] = [Settings]
+        for section in sections:
+            for name, (block, _) in self._entries[section].items():
+                if block and block not in self._entries:
+                    self._entries[block], self._homes[block] = entries(block), f"{name} {{ }}"
+                    sections.append(block)
 
     def values(self, block: Block, section: type[Section], place: Place) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -143,10 +151,8 @@ class _Outline:
     def _suggestion(self, name: str, known: dict[str, Entry]) -> str:
         if f"{name}_file" in known:
             return f' Secrets are given by reference: put it in a file. Did you mean "{name}_file"?'
-        homes = [section for section, names in self._entries.items() if name in names]
-        places = " or ".join(
-            "the top level" if home is Settings else f"{home.__name__.lower()} {{ }}" for home in homes
-        )
+        homes = {self._homes[section]: None for section, names in self._entries.items() if name in names}
+        places = " or ".join(homes)
         return did_you_mean(name, known) or (f" It belongs in {places}." if homes else "")
 
     def _is_first(self, place: Place, at: Position, title: str) -> bool:
@@ -168,6 +174,8 @@ def _explain(error: ErrorDetails) -> str:
     context = error.get("ctx", {})
     if error["type"] == "missing":
         return f"This block needs a value for {name}."
+    if error["type"] == "too_short":
+        return f"{subject} must not be empty."
     if error["type"] == "value_error":
         return f"{subject} {context['error']}."
     if error["type"] == "literal_error":

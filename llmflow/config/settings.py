@@ -1,13 +1,11 @@
-"""Every block and attribute of the configuration.
-
-A field whose type is a `Section` is a block, and a `dict` of them is a block with a label. The reference
-in the manual is generated from the docstrings here.
-"""
+"""The blocks and attributes of the configuration."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator
+from pydantic import Field, PlainValidator
 
+from llmflow.config.section import MAX_SLOTS, Part, Positive, Section, Slots
+from llmflow.config.slurm import Cluster, ModelJobs
 from llmflow.config.values import (
     Address,
     BaseUrl,
@@ -24,7 +22,6 @@ from llmflow.config.values import (
 from llmflow.state import default_state_dir
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-MAX_SLOTS = 1 << 20
 GPU_HOURS = "gpu_hours"
 
 
@@ -34,14 +31,8 @@ def _capacity(value: Any) -> int | str:
     raise ValueError(f'must be a whole number of slots from 0 to {MAX_SLOTS}, or "auto"')
 
 
-Part = Annotated[float, Field(ge=0, le=1)]
 Price = Annotated[float, Field(ge=0, le=1_000_000)]
-Positive = Annotated[int, Field(ge=1)]
 RequestClass = Literal["interactive", "batch"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
 class Tls(Section):
@@ -65,7 +56,8 @@ class Org(Section):
     """An institution: the top level of the account tree."""
 
     share: Part = 0
-    """The fraction of every pool that is reserved for it. The fractions add up to 1 at most."""
+    """The fraction of every pool that is reserved for it. The fractions add up to 1 at most, and mirrored
+    organisations divide the rest."""
     team: dict[Name, Team] = {}
 
 
@@ -103,7 +95,7 @@ class Upstream(Section):
     """Where it listens, such as `"http://10.0.0.11:8000"`."""
     key_file: SecretFile | None = None
     """Its API key, in place of the model's."""
-    capacity: Annotated[int, Field(ge=1, le=MAX_SLOTS)] | None = None
+    capacity: Slots | None = None
     """The sequences it runs at once. When a model's upstreams all say, it has reservations of its own."""
     gpus: Annotated[float, Field(gt=0, le=4096)] | None = None
     """The GPUs it holds. Occupied GPU-hours are unknown without it."""
@@ -126,10 +118,11 @@ class Model(Section):
     """Top-level request fields to pass on besides the standard ones."""
     media_domains: list[HostName] = []
     """Hosts that the engine may fetch images, audio and video from. Otherwise only `data:` URLs pass."""
-    max_width: Annotated[int, Field(ge=1, le=MAX_SLOTS)] = 128
+    max_width: Slots = 128
     """The most sequences in one request: choices times prompts."""
     cost: Cost | None = None
     upstream: dict[Name, Upstream] = {}
+    slurm: ModelJobs | None = None
 
 
 class Store(Section):
@@ -211,6 +204,8 @@ class Settings(Section):
 
     listen: ListenAddress = Address("127.0.0.1", 8080)
     """Where researchers connect. Changing it takes a restart."""
+    listen_socket: FilePath | None = None
+    """A Unix socket that serves the same, and knows its callers without munge. Changing it takes a restart."""
     admin_listen: ListenAddress = Address("127.0.0.1", 8081)
     """Where the admin API and the metrics are served. Changing it takes a restart."""
     state_dir: FilePath = Field(default_factory=default_state_dir)
@@ -229,6 +224,7 @@ class Settings(Section):
     auth_failures_per_minute: Annotated[int, Field(ge=0)] = 60
     """Wrong keys that one network may try before it gets 429 for them; 0 for no limit."""
     tls: Tls | None = None
+    slurm: Cluster | None = None
     org: dict[Name, Org] = {}
     pool: dict[Name, Pool] = {}
     model: dict[ModelName, Model] = {}

@@ -1,10 +1,16 @@
 """From settings to what fair share works on: the account tree, and which models share which slots."""
 
+import logging
+from collections import defaultdict
 from typing import NamedTuple
 
-from llmflow.config.settings import Settings, Team
-from llmflow.fairshare.accounts import Account, AccountTree
+from llmflow.config.mirror import Mirror
+from llmflow.config.settings import Org, Settings, Team
+from llmflow.config.slurm import Mirroring
+from llmflow.fairshare.accounts import Account, AccountTree, Share, account_id
 from llmflow.fairshare.scheduler import Policy
+
+log = logging.getLogger(__name__)
 
 
 class Arena(NamedTuple):
@@ -14,13 +20,64 @@ class Arena(NamedTuple):
     model: str | None
 
 
-def account_tree(settings: Settings) -> AccountTree:
+def account_tree(settings: Settings, mirror: Mirror | None = None) -> AccountTree:
+    """The configured accounts, and Slurm's too if they are mirrored. Both may name one account, at one place."""
+
     def add(children: dict[str, Team], parent: Account) -> Account:
         for name, child in children.items():
             add(child.project, Account(name, parent, child.share))
         return parent
 
-    return AccountTree([add(org.team, Account(name, None, org.share)) for name, org in settings.org.items()])
+    orgs = [add(org.team, Account(name, None, org.share)) for name, org in settings.org.items()]
+    if not (mirror and settings.slurm and settings.slurm.mirror):
+        return AccountTree(orgs)
+    return AccountTree(_Graft(settings, settings.slurm.mirror, mirror, orgs).orgs, mirror.default_accounts)
+
+
+class _Graft:
+    def __init__(self, settings: Settings, options: Mirroring, mirror: Mirror, orgs: list[Account]) -> None:
+        self.orgs = orgs
+        self._accounts = mirror.accounts
+        self._configured = {account.id: account for org in orgs for account in org.walk()}
+        self._children: defaultdict[str, list[str]] = defaultdict(list)
+        parents = {account.parent for account in mirror.accounts.values()}
+        serving = {name for model in settings.model.values() if model.slurm for name in model.slurm.accounts}
+        left_out = {*options.exclude, *(serving - parents)}
+        for name, account in sorted(mirror.accounts.items()):
+            if name not in left_out:
+                self._children[account.parent].append(name)
+
+        fixed = {name: org.share for name, org in settings.org.items() if "share" in org.model_fields_set}
+        weights = {name: self._weight(name) for name in self._children[options.root] if name not in fixed}
+        each = max(0, 1 - sum(fixed.values())) / (sum(weights.values()) or 1)
+        for name in self._children[options.root]:
+            self._add(name, None, settings.org.get(name), fixed[name] if name in fixed else weights[name] * each)
+
+    def _weight(self, name: str) -> float:
+        """An organisation stays one even with fairshare=parent. It then weighs what is in it."""
+        account = self._accounts[name]
+        if account.share is not None:
+            return account.share
+        return sum(map(self._weight, self._children[name])) + sum(share or 0 for share in account.members.values())
+
+    def _add(self, name: str, parent: Account | None, block: Org | Team | None, share: Share) -> None:
+        org, team, *projects = (*parent.names, name) if parent else (name, None)
+        account = self._configured.get(account_id(org, team, "/".join(filter(None, projects))))
+        if account and account.parent is not parent:
+            log.warning("Slurm's account %s is left out, since %s has a team of that name.", name, account.org)
+            return
+        if account is None:
+            account = Account(name, parent)
+            if parent is None:
+                self.orgs.append(account)
+        if not (block and "share" in block.model_fields_set):
+            account.share = share
+        mirrored = self._accounts[name]
+        account.mirrored, account.closed = True, mirrored.closed
+        account.member_shares, account.suspended = mirrored.members, mirrored.suspended
+        blocks = block.team if isinstance(block, Org) else block.project if block else {}
+        for child in self._children[name]:
+            self._add(child, account, blocks.get(child), self._accounts[child].share)
 
 
 def arenas(settings: Settings) -> dict[Arena, list[str]]:
@@ -33,9 +90,9 @@ def arenas(settings: Settings) -> dict[Arena, list[str]]:
     return found
 
 
-def policy(settings: Settings, arena: Arena) -> Policy:
+def policy(settings: Settings, arena: Arena, accounts: AccountTree) -> Policy:
     pool = settings.pool[arena.pool]
-    shares = {name: org.share for name, org in settings.org.items()} if pool.shares is None else pool.shares
+    shares = {org.name: org.share or 0 for org in accounts.orgs} if pool.shares is None else pool.shares
     return Policy(
         shares=shares,
         capacity=None if arena.model else int(pool.capacity),

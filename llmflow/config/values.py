@@ -74,7 +74,7 @@ def parse_base_url(value: Any) -> str:
 def _path(value: Any, info: ValidationInfo) -> Path:
     """A relative path starts at the configuration file's folder, which is the validation's context."""
     folder = Path(info.context or ".")
-    return (folder / Path(_text(value, '"/var/lib/llmflow"')).expanduser()).absolute()
+    return (folder / Path(_text(value, '"/var/lib/llmflow"').removeprefix("file:")).expanduser()).absolute()
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _secret(value: Any, info: ValidationInfo) -> Secret:
     reference = _text(value, '"/etc/llmflow/vllm.key"')
     # The reference is never quoted back: people do paste the secret itself here.
     try:
-        with _path(reference.removeprefix("file:"), info).open(encoding="utf-8-sig") as file:
+        with _path(reference, info).open(encoding="utf-8-sig") as file:
             content = file.read(MAX_SECRET_BYTES + 1).strip()
     except OSError as error:
         raise ValueError(f"must be the path of a file that holds the secret ({error.strerror})") from None

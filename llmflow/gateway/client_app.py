@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from llmflow.dialects import openai
 from llmflow.errors import Refusal, did_you_mean
@@ -18,10 +19,12 @@ from llmflow.gateway.client_keys import ClientKeys
 from llmflow.gateway.metrics import Tallies
 from llmflow.gateway.path import RequestPath
 from llmflow.identity.keys import Key
+from llmflow.vouching import MUNGE, PEER
 from llmflow.wire.asgi import call_asgi
 from llmflow.wire.calls import Call
 
 _DIALECTS = {dialect.path.encode(): dialect for dialect in openai.DIALECTS}
+_LOGIN_SCHEMES = (MUNGE.encode(), PEER.encode())
 
 
 def refusal_response(refusal: Refusal) -> Response:
@@ -40,6 +43,7 @@ class ClientApp:
         self._keys = client_keys
         self._tallies = tallies
         self._trouble = trouble
+        self.for_logins: ASGIApp | None = None  # answers those who show a Slurm login in place of a key
         self._started = int(time.time())
         self._ordinary = Starlette(
             routes=[Route("/v1/models", self._models)], exception_handlers={HTTPException: _no_route}
@@ -54,6 +58,8 @@ class ClientApp:
     async def _identify_and_route(self, call: Call) -> None:
         if call.request.path == b"/healthz":
             return await self._route(None, call)
+        if self.for_logins and call.request.headers.get(b"authorization", b"").partition(b" ")[0] in _LOGIN_SCHEMES:
+            return await call_asgi(self.for_logins, call, peer_uid=call.peer_uid)
         try:
             key = await self._keys.identify(call)
         except Refusal as refusal:
@@ -70,6 +76,10 @@ class ClientApp:
         return call_asgi(self._ordinary, call, key=key)
 
     async def _models(self, request: Request) -> Response:
+        try:
+            self._path.site.caller(request.scope["key"])
+        except Refusal as refusal:
+            return refusal_response(refusal)
         card = {"object": "model", "created": self._started, "owned_by": "llmflow"}
         return JSONResponse({"object": "list", "data": [{"id": name, **card} for name in self._path.site.rules]})
 

@@ -6,15 +6,17 @@ from functools import partial
 import trio
 
 from llmflow.config.credentials import master_key
+from llmflow.config.mirror import Mirror
 from llmflow.config.settings import Settings
 from llmflow.errors import Refusal
 from llmflow.gateway.client_app import ClientApp
 from llmflow.gateway.client_keys import ClientKeys
 from llmflow.gateway.health import Monitor, engine_client
+from llmflow.gateway.history import History
 from llmflow.gateway.metrics import GatewayCollector, Tallies
 from llmflow.gateway.path import RequestPath
 from llmflow.gateway.site import Site
-from llmflow.gateway.upstreams import Upstream
+from llmflow.gateway.upstreams import Placement, Upstream
 from llmflow.identity.failures import FailureLimit
 from llmflow.identity.keyring import Keyring
 from llmflow.ledger.ledger import Ledger
@@ -38,7 +40,8 @@ class Gateway:
         self.failures = FailureLimit(settings.auth_failures_per_minute)
         self.draining = False
         tallies = Tallies()
-        self.path = RequestPath(Site(settings, self.watch, trio.current_time()), self.ledger, tallies)
+        self.path = RequestPath(Site(settings, None, self.watch, trio.current_time()), self.ledger, tallies)
+        self.history = History(lambda: self.site, database)
         self.collector = GatewayCollector(lambda: self.site, tallies, self.ledger)
         self.client_app = ClientApp(self.path, ClientKeys(self.keyring, self.failures), tallies, self.trouble)
 
@@ -57,7 +60,7 @@ class Gateway:
         self.site.restore_usage(await self.database.run(query, RESTORE_TIMEOUT), trio.current_time())
         try:
             async with trio.open_nursery() as self._tasks:
-                for task in (self.watch.run, self.ledger.run, self.keyring.run):
+                for task in (self.watch.run, self.ledger.run, self.keyring.run, self.history.run):
                     self._tasks.start_soon(task)
                 for upstream in self.site.upstreams():
                     self._monitor(upstream)
@@ -70,12 +73,33 @@ class Gateway:
         """All or nothing: whatever can fail comes first."""
         new_master_key = master_key(settings)
         known = set(self.site.upstreams())
-        self.path.site = Site(settings, self.watch, trio.current_time(), self.site)
+        self.path.site = Site(settings, self.site.mirror, self.watch, trio.current_time(), self.site)
         self.master_key = new_master_key
         self.keyring.recheck_interval = settings.key_cache_ttl
         self.failures.per_minute = settings.auth_failures_per_minute
         for upstream in set(self.site.upstreams()) - known:
             self._monitor(upstream)
+
+    def follow(self, mirror: Mirror) -> None:
+        """Take Slurm's accounts into the tree."""
+        self.path.site = Site(self.site.settings, mirror, self.watch, trio.current_time(), self.site)
+
+    def attach(self, model: str, name: str, url: str, placement: Placement) -> Upstream:
+        """Add an instance that the configuration does not list."""
+        upstream, route = Upstream(model, name, url, self.watch), self.site.routes[model]
+        upstream.configure(self.site.settings.model[model], placement)
+        upstream.nominal_slots = placement.capacity
+        route.set_upstreams([*route.upstreams, upstream])
+        route.lane.scheduler.refresh(trio.current_time())
+        self._monitor(upstream)
+        return upstream
+
+    def detach(self, upstream: Upstream) -> None:
+        """It gets no new request, not even as a last resort. Those that it has go on."""
+        upstream.connections.close()
+        route = self.site.routes[upstream.model]
+        route.set_upstreams([other for other in route.upstreams if other is not upstream])
+        route.lane.scheduler.refresh(trio.current_time())
 
     def turn_away(self) -> None:
         """End every request with an error that tells SDKs to try again. What was not delivered is not billed."""

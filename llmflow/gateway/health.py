@@ -80,7 +80,7 @@ class Monitor:
         upstream, previous = self._upstream, self._metrics
         metrics = None
         with trio.move_on_after(METRICS_TIMEOUT), suppress(httpx.HTTPError):
-            metrics = parse_engine_metrics((await self._client.get("/metrics")).text)
+            metrics = parse_engine_metrics((await self._client.get("/metrics", headers=upstream.auth_headers)).text)
         self._metrics = metrics
         self._read_at = now = trio.current_time()
         before = (upstream.learned, upstream.kv_per_token)

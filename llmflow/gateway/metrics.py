@@ -88,17 +88,17 @@ class GatewayCollector(Collector):
             sums: defaultdict[tuple[object, ...], float] = defaultdict(float)
             for key, _, one in totals:  # a reload may have changed a model's unit
                 sums[key] += read(one)
-            return _metric(name, text, labels, sums.items())
+            return metric(name, text, labels, sums.items())
 
         statuses = (((*key, code), count) for key, _, one in totals for code, count in one.by_status.items())
-        yield _metric("requests_total", "Requests that asked for a slot.", f"{labels} code", statuses)
+        yield metric("requests_total", "Requests that asked for a slot.", f"{labels} code", statuses)
         kinds = ("prompt", "cached", "completion")
         tokens = (((*key, kind), getattr(one, kind)) for key, _, one in totals for kind in kinds)
-        yield _metric("tokens_total", "Tokens billed; prompt includes cached.", f"{labels} type", tokens)
+        yield metric("tokens_total", "Tokens billed; prompt includes cached.", f"{labels} type", tokens)
         hours = ((key, one.cost_nano / NANO) for key, unit, one in totals if unit == GPU_HOURS)
-        yield _metric("gpu_hours_total", "Priced cost, in GPU-hours.", labels, hours)
+        yield metric("gpu_hours_total", "Priced cost, in GPU-hours.", labels, hours)
         money = (((*key, unit), one.cost_nano / NANO) for key, unit, one in totals if unit != GPU_HOURS)
-        yield _metric("cost_total", "Priced cost, in a currency.", f"{labels} unit", money)
+        yield metric("cost_total", "Priced cost, in a currency.", f"{labels} unit", money)
         yield total("slot_seconds_total", "Slot time of the attempts that counted.", lambda one: one.slot_us / 1e6)
         yield total(
             "discarded_slot_seconds_total",
@@ -108,7 +108,7 @@ class GatewayCollector(Collector):
         yield total("reclaims_total", "Times that a request gave its slots back.", lambda one: one.reclaims)
         yield total("usage_estimated_total", "Requests billed by an estimate.", lambda one: one.estimated)
         denied = (([reason], count) for reason, count in tallies.denied.items())
-        yield _metric("denied_total", "Errors of llmflow's own, by their code.", "reason", denied)
+        yield metric("denied_total", "Errors of llmflow's own, by their code.", "reason", denied)
         yield _histogram("queue_wait_seconds", "Time in the queue.", "pool org borrowed", tallies.waits.items())
         upstream = (([model], one) for model, one in tallies.upstream.items())
         yield _histogram("upstream_seconds", "Time at the engines.", "model", upstream)
@@ -117,7 +117,7 @@ class GatewayCollector(Collector):
 
     def _fair_share(self, site: Site) -> Iterator[Metric]:
         capacities = ((arena, scheduler.capacity) for arena, scheduler in site.schedulers.items())
-        yield _metric("pool_capacity", "Slots that the reservations divide.", "pool model", capacities)
+        yield metric("pool_capacity", "Slots that the reservations divide.", "pool model", capacities)
         rows = [
             ((*arena, row.account), row)
             for arena, scheduler in site.schedulers.items()
@@ -138,7 +138,7 @@ class GatewayCollector(Collector):
             ("fairshare_level", "Level fairshare: share over usage.", lambda row: row.level_fairshare or 0),
         ]
         for name, text, read in gauges:
-            yield _metric(name, text, "pool model org", ((key, read(row)) for key, row in rows))
+            yield metric(name, text, "pool model org", ((key, read(row)) for key, row in rows))
 
     def _instances(self, site: Site) -> Iterator[Metric]:
         for name, text, attribute in (
@@ -148,7 +148,7 @@ class GatewayCollector(Collector):
             ("upstream_retries_total", "Requests that it failed and another was given.", "retries"),
         ):
             samples = (((one.model, one.name), getattr(one, attribute)) for one in site.upstreams())
-            yield _metric(name, text, "model upstream", samples)
+            yield metric(name, text, "model upstream", samples)
 
     def _accounting(self) -> Iterator[Metric]:
         ledger = self._ledger
@@ -161,14 +161,14 @@ class GatewayCollector(Collector):
             ("replayed_total", "Records stored on behalf of a process that ended.", ledger.replayed),
             ("failed_total", "Damaged records, set aside in a .corrupt file.", ledger.damaged),
         ):
-            yield _metric(f"accounting_{name}", text, "", [((), value)])
+            yield metric(f"accounting_{name}", text, "", [((), value)])
 
 
 def _label_values(values: Iterable[object]) -> list[str]:
     return [str(value).lower() if isinstance(value, bool) else str(value or "") for value in values]
 
 
-def _metric(name: str, text: str, labels: str, samples: Samples) -> Metric:
+def metric(name: str, text: str, labels: str, samples: Samples) -> Metric:
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"llmflow_{name}", text, labels=labels.split())
     for values, number in samples:

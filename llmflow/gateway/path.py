@@ -1,5 +1,6 @@
 """The request path, for every API. `serve` reads top to bottom as its steps."""
 
+from collections.abc import Callable
 from time import perf_counter
 
 import trio
@@ -7,6 +8,7 @@ import trio
 from llmflow.dialects.dialect import Dialect
 from llmflow.dialects.rebuilding import Request, find_model
 from llmflow.errors import Refusal
+from llmflow.fairshare.tickets import Lane
 from llmflow.gateway.affinity import prefix_marks
 from llmflow.gateway.exchange import CLIENT_LEFT, Exchange, Reclaimed
 from llmflow.gateway.intake import Intake
@@ -26,6 +28,7 @@ class RequestPath:
     def __init__(self, site: Site, ledger: Ledger, tallies: Tallies) -> None:
         self.site = site  # a reload replaces it, so it is read again after every wait
         self.exchanges: set[Exchange] = set()
+        self.wakers: dict[str, Callable[[], Refusal]] = {}  # for each model that can be left with no instance
         self._ledger = ledger
         self._tallies = tallies
         self._intake = Intake()
@@ -76,11 +79,18 @@ class RequestPath:
             exchange.lane.scheduler.finish(exchange, now)
             self._tallies.count(record, overhead)
 
+    def turn_waiters_away(self, lane: Lane, why: Callable[[], Refusal]) -> None:
+        for exchange in self.exchanges:
+            if exchange.lane is lane and exchange.instance is None:
+                exchange.interrupt(why())
+
     def _admit(self, dialect: Dialect, request: Request, caller: Caller, call: Call) -> Exchange:
         if self._ledger.full:
             message = "Usage cannot be recorded at the moment, so no new request is taken. Tell the operator."
             raise Refusal(503, "accounting_unavailable", message, retry_after=30)
         route, asked = self.site.routes[request.model], call.request.headers.get(b"x-llmflow-class")
+        if not route.upstreams:
+            raise self.wakers[route.name]()
         batch = (asked is not None and _is_batch(asked)) or route.batch or caller.batch
         exchange = Exchange(
             route.lane,

@@ -10,14 +10,15 @@ from typing import Any
 
 from llmflow.config import sharing
 from llmflow.config.credentials import cache_salt_key
+from llmflow.config.mirror import Mirror
 from llmflow.config.settings import GPU_HOURS, Model, Settings
 from llmflow.dialects.rebuilding import ModelRules
 from llmflow.errors import Refusal
-from llmflow.fairshare.accounts import Account, account_id
+from llmflow.fairshare.accounts import SLURM, Account, account_id
 from llmflow.fairshare.scheduler import Scheduler
 from llmflow.fairshare.tickets import Lane
 from llmflow.gateway.affinity import Affinity
-from llmflow.gateway.upstreams import Upstream
+from llmflow.gateway.upstreams import Placement, Upstream
 from llmflow.identity.keyring import MAX_VALID
 from llmflow.identity.keys import Key, member
 from llmflow.ledger.records import Prices, Series
@@ -30,8 +31,7 @@ class Route:
     def __init__(self, name: str, model: Model, upstreams: list[Upstream], previous: "Route | None") -> None:
         self.name = name
         self.pool = model.pool
-        self.upstreams = upstreams
-        self.lane = Lane(list(upstreams))
+        self.lane = Lane([])
         self.rules = ModelRules(
             name,
             frozenset(model.extra_fields),
@@ -41,9 +41,16 @@ class Route:
         self.batch = model.request_class == "batch"
         self.prices = Prices.from_settings(model.cost) if model.cost else None
         self.unit = model.cost.unit if model.cost else GPU_HOURS
-        self.affinity: Affinity | None = None
-        if len(upstreams) > 1:
-            self.affinity = (previous and previous.affinity) or Affinity()
+        self.affinity: Affinity | None = previous.affinity if previous else None
+        self.set_upstreams(upstreams)
+
+    def set_upstreams(self, upstreams: list[Upstream]) -> None:
+        """Its scheduler must `refresh` afterwards."""
+        self.upstreams = upstreams
+        self.lane.instances = list(upstreams)
+        self.affinity = (self.affinity or Affinity()) if len(upstreams) > 1 else None
+        for upstream in upstreams:
+            upstream.lane = self.lane
 
 
 class Caller:
@@ -69,11 +76,14 @@ class Caller:
 
 
 class Site:
-    def __init__(self, settings: Settings, watch: Watch, now: float, previous: "Site | None" = None) -> None:
+    def __init__(
+        self, settings: Settings, mirror: Mirror | None, watch: Watch, now: float, previous: "Site | None" = None
+    ) -> None:
         self.settings = settings
+        self.mirror = mirror
         self.limits = settings.limits
         self.max_body_bytes = settings.limits.max_body_bytes
-        self.accounts = sharing.account_tree(settings)
+        self.accounts = sharing.account_tree(settings, mirror)
         self._salt_key = cache_salt_key(settings).encode()
         self._callers: dict[str, Caller] = {}
 
@@ -85,7 +95,11 @@ class Site:
             for label, described in model.upstream.items():
                 identity = (name, label, described.base_url)
                 upstreams.append(kept.pop(identity) if identity in kept else Upstream(*identity, watch))
-                upstreams[-1].configure(model, described)
+                upstreams[-1].configure(model, Placement(described.capacity, described.gpus), described.key_file)
+            for identity, upstream in list(kept.items()):
+                if upstream.model == name and model.slurm and upstream.placement.job_id:
+                    upstreams.append(kept.pop(identity))
+                    upstream.configure(model, upstream.placement)
             route = self.routes[name] = Route(name, model, upstreams, previous.routes.get(name) if previous else None)
             self.rules |= dict.fromkeys([name, *model.aliases], route.rules)
         for removed in kept.values():
@@ -103,10 +117,11 @@ class Site:
     def caller(self, key: Key) -> Caller:
         if caller := self._callers.get(key.id):
             return caller
-        account = self.accounts.by_id.get(key.account)
+        account = self.accounts.resolve(key.account)
         if account is None:
-            name = key.account.replace(":", " ", 1)
+            name = key.account.replace(SLURM, "Slurm account ").replace(":", " ", 1)
             raise Refusal(403, "account_removed", f"This key's {name} no longer exists. Ask for a new key.")
+        account.check_use(key.person, as_member=key.account.startswith(SLURM))
         if len(self._callers) >= MAX_VALID:
             del self._callers[next(iter(self._callers))]
         caller = self._callers[key.id] = Caller(key, account, self._salt(key, account))
@@ -132,12 +147,11 @@ class Site:
         return base64.urlsafe_b64encode(hmac.digest(self._salt_key, scope.encode(), "sha256")).rstrip(b"=")
 
     def _schedule(self, arena: sharing.Arena, models: list[str], now: float) -> Scheduler:
-        policy = sharing.policy(self.settings, arena)
+        policy = sharing.policy(self.settings, arena, self.accounts)
         routes = [self.routes[name] for name in models]
         engines = len({upstream.url for route in routes for upstream in route.upstreams})
         for route in routes:
             for upstream in route.upstreams:
-                upstream.lane = route.lane
                 upstream.nominal_slots = policy.capacity / engines if policy.capacity else upstream.declared
         return Scheduler(policy, [route.lane for route in routes], now)
 

@@ -2,9 +2,11 @@
 
 import logging
 import math
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from llmflow.config import settings
+from llmflow.config.values import Secret
 from llmflow.dialects.dialect import Dialect
 from llmflow.fairshare.instances import Instance
 from llmflow.fairshare.tickets import Lane
@@ -18,10 +20,20 @@ UNMEASURED_TOKENS_PER_SECOND = 10
 _RATE_MEMORY = 0.98
 
 
+class Placement(NamedTuple):
+    """What an instance runs on."""
+
+    capacity: int | None
+    gpus: float | None
+    job_id: int | None = None  # unless it is configured
+    node: str | None = None
+
+
 class Upstream(Instance):
     """It outlives a reload that keeps its model, name and URL."""
 
     lane: Lane
+    placement: Placement
 
     def __init__(self, model: str, name: str, url: str, watch: Watch) -> None:
         super().__init__()
@@ -46,11 +58,11 @@ class Upstream(Instance):
     def __str__(self) -> str:
         return f"{self.model}/{self.name} ({self.url})"
 
-    def configure(self, model: settings.Model, upstream: settings.Upstream) -> None:
-        key = upstream.key_file or model.key_file
+    def configure(self, model: settings.Model, placement: Placement, own_key: Secret | None = None) -> None:
+        key = own_key or model.key_file
         self.auth_headers = {"authorization": f"Bearer {key.value}"} if key else {}
         self.served_name = model.upstream_model or self.model
-        self.declared, self.gpus = upstream.capacity, upstream.gpus
+        self.placement, self.declared, self.gpus = placement, placement.capacity, placement.gpus
         headers = {"host": urlsplit(self.url).netloc, "content-type": "application/json", **self.auth_headers}
         self.headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
 

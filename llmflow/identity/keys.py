@@ -21,9 +21,11 @@ class Key:
     request_class: RequestClass
     created_at: datetime
     revoked_at: datetime | None
+    job_id: int | None = None  # of the Slurm job that it ends with
+    job_ends_at: datetime | None = None
 
 
-_COLUMNS = "id, digest, account, person, name, class AS request_class, created_at, revoked_at"
+_COLUMNS = "id, digest, account, person, name, class AS request_class, created_at, revoked_at, job_id, job_ends_at"
 
 
 def bearer_token(authorization: bytes) -> bytes:
@@ -41,14 +43,30 @@ def member(person: str | None, key_id: str) -> str:
 
 
 def create_key(
-    connection: Connection, *, account: str, person: str | None, name: str, request_class: RequestClass
+    connection: Connection,
+    *,
+    account: str,
+    person: str | None,
+    name: str,
+    request_class: RequestClass,
+    job_id: int | None = None,
+    job_ends_at: datetime | None = None,
 ) -> tuple[Key, str]:
     """The key, and its secret, which cannot be had again."""
     secret = PREFIX + secrets.token_urlsafe(32)
     [row] = connection.execute(
-        f"INSERT INTO api_keys (id, digest, account, person, name, class) VALUES (%s, %s, %s, %s, %s, %s)"
-        f" RETURNING {_COLUMNS}",
-        [f"k{secrets.token_hex(8)}", digest(secret.encode()), account, person, name, request_class],
+        f"INSERT INTO api_keys (id, digest, account, person, name, class, job_id, job_ends_at)"
+        f" VALUES (%s, %s, %s, %s, %s, %s, %s, %s) RETURNING {_COLUMNS}",
+        [
+            f"k{secrets.token_hex(8)}",
+            digest(secret.encode()),
+            account,
+            person,
+            name,
+            request_class,
+            job_id,
+            job_ends_at,
+        ],
     )
     return Key(**row), secret
 
@@ -56,6 +74,23 @@ def create_key(
 def find_valid_keys(digests: list[bytes], connection: Connection) -> list[Key]:
     query = f"SELECT {_COLUMNS} FROM api_keys WHERE digest = ANY(%s) AND revoked_at IS NULL"
     return [Key(**row) for row in connection.execute(query, [digests])]
+
+
+def find_job_keys(connection: Connection) -> list[Key]:
+    query = f"SELECT {_COLUMNS} FROM api_keys WHERE job_id IS NOT NULL AND revoked_at IS NULL"
+    return [Key(**row) for row in connection.execute(query)]
+
+
+def find_key(key_id: str, connection: Connection) -> Key | None:
+    row = connection.execute(f"SELECT {_COLUMNS} FROM api_keys WHERE id = %s", [key_id]).fetchone()
+    return Key(**row) if row else None
+
+
+def count_live_keys(person: str, job_id: int | None, connection: Connection) -> int:
+    """A person's for one job, or for none."""
+    query = "SELECT count(*) FROM api_keys WHERE person = %s AND job_id IS NOT DISTINCT FROM %s AND revoked_at IS NULL"
+    [row] = connection.execute(query, [person, job_id])
+    return int(row["count"])
 
 
 def find_revoked_digests(digests: list[bytes], connection: Connection) -> list[bytes]:
@@ -67,16 +102,19 @@ def find_revoked_digests(digests: list[bytes], connection: Connection) -> list[b
 
 
 def list_keys(
-    connection: Connection, *, accounts: list[str] | None, person: str | None, after: str, limit: int
+    connection: Connection, *, accounts: list[str] | None, person: str | None, live: bool, after: str, limit: int
 ) -> list[Key]:
     query = f"""
         SELECT {_COLUMNS} FROM api_keys
         WHERE id > %(after)s
           AND (%(accounts)s::text[] IS NULL OR account = ANY(%(accounts)s))
           AND (%(person)s::text IS NULL OR person = %(person)s)
+          AND (NOT %(live)s OR revoked_at IS NULL)
         ORDER BY id LIMIT %(limit)s
     """
-    rows = connection.execute(query, {"accounts": accounts, "person": person, "after": after, "limit": limit})
+    rows = connection.execute(
+        query, {"accounts": accounts, "person": person, "live": live, "after": after, "limit": limit}
+    )
     return [Key(**row) for row in rows]
 
 

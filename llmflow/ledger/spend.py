@@ -30,6 +30,7 @@ DIMENSIONS = {
     "pool": "pool",
     "class": "class",
     "day": "day",
+    "job": "job_id",
 }
 COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 MEASURES = (
@@ -65,6 +66,8 @@ SELECT {groups}, sum(requests) AS requests, sum(unserved) AS unserved, sum(estim
        sum(slot_us) AS slot_us, coalesce(sum(borrowed_us), 0) AS borrowed_us,
        sum(discarded_us) AS discarded_us, sum(wait_us) AS wait_us
 FROM totals JOIN usage_series ON usage_series.id = totals.series
+LEFT JOIN (SELECT id AS key_id, job_id FROM api_keys) AS keys USING (key_id)
+WHERE %(person)s::text IS NULL OR person = %(person)s
 GROUP BY {groups}
 ORDER BY {groups}
 LIMIT %(limit)s
@@ -77,6 +80,7 @@ class SpendQuery:
     end: datetime  # not included
     group_by: tuple[str, ...]
     max_rows: int = MAX_ROWS
+    person: str | None = None  # everyone, if None
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -135,7 +139,7 @@ def read_spend(query: SpendQuery, connection: Connection) -> list[dict[str, Any]
     day = sql.SQL("bucket::date" if "day" in query.group_by else "NULL::date")
     found = connection.execute(
         sql.SQL(_SPEND).format(groups=groups, day=day),
-        {"start": query.start, "end": query.end, "limit": query.max_rows + 1},
+        {"start": query.start, "end": query.end, "person": query.person, "limit": query.max_rows + 1},
     ).fetchall()
     if len(found) > query.max_rows:
         message = f"The report has more than {query.max_rows} rows. Group by less, or shorten the period."

@@ -56,6 +56,7 @@ class Call:
     def __init__(self, channel: Channel, peer: tuple[str, int], local: tuple[str, int], options: ServerOptions) -> None:
         self.peer = peer
         self.local = local
+        self.peer_uid: int | None = None  # on a Unix socket, which is never under TLS
         self.options = options
         self.backlog = channel.backlog
         self.memo: dict[object, bytes] = {}  # for the handler, from one request to the next
@@ -70,7 +71,7 @@ class Call:
         """Until the connection ends, or is `closing` and has no request. Raises `OSError` if it breaks."""
         channel, reader = self._channel, self._reader
         patience = self.options.head_timeout
-        if self.options.tls:
+        if self.options.tls and self.peer_uid is None:
             await channel.start_tls(self.options.tls, trio.current_time() + patience)
         try:
             while True:

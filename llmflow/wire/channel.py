@@ -33,7 +33,8 @@ class Channel:
 
     def __init__(self, connected: socket.socket, watch: Watch) -> None:
         connected.setblocking(False)
-        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if connected.family != socket.AF_UNIX:
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connected
         self._secure = False
         self._watch = watch

@@ -3,6 +3,7 @@
 import errno
 import logging
 import socket
+import struct
 from contextlib import suppress
 
 import trio
@@ -30,20 +31,26 @@ class Server:
         self._accepting = trio.CancelScope()
         self._calls: dict[Call, trio.CancelScope] = {}
 
-    async def serve(self, listener: socket.socket) -> None:
-        """Serve until `drain` was called and the last request is answered. Closes the listener."""
-        listener.setblocking(False)
-        async with trio.open_nursery() as nursery:
-            with listener, self._accepting:
-                while True:
-                    await trio.lowlevel.wait_readable(listener)
-                    try:
-                        for _ in range(64):
-                            nursery.start_soon(self._handle, *listener.accept())
-                    except OSError as error:  # usually just the end of the backlog
-                        if error.errno in _OUT_OF_RESOURCES:
-                            log.error("Cannot accept connections: %s. Raise the open-file limit.", error)
-                            await trio.sleep(1)
+    async def serve(self, *listeners: socket.socket) -> None:
+        """Serve until `drain` was called and the last request is answered. Closes the listeners."""
+        async with trio.open_nursery() as connections:
+            with self._accepting:
+                async with trio.open_nursery() as accepting:
+                    for listener in listeners:
+                        accepting.start_soon(self._accept, listener, connections)
+
+    async def _accept(self, listener: socket.socket, connections: trio.Nursery) -> None:
+        with listener:
+            listener.setblocking(False)
+            while True:
+                await trio.lowlevel.wait_readable(listener)
+                try:
+                    for _ in range(64):
+                        connections.start_soon(self._handle, *listener.accept())
+                except OSError as error:  # usually just the end of the backlog
+                    if error.errno in _OUT_OF_RESOURCES:
+                        log.error("Cannot accept connections: %s. Raise the open-file limit.", error)
+                        await trio.sleep(1)
 
     def configure(self, options: ServerOptions) -> None:
         self._options = options
@@ -59,11 +66,16 @@ class Server:
                 scope.cancel()
 
     async def _handle(self, accepted: socket.socket, peer: tuple[str, int]) -> None:
-        # The kernel's buffers can hide a client that stopped reading for the length of a whole answer.
-        patience_ms = min(round(self._options.write_timeout * 1000), 2**31 - 1)
-        accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience_ms)
         channel = Channel(accepted, self._watch)
-        call = Call(channel, peer[:2], accepted.getsockname()[:2], self._options)
+        if accepted.family == socket.AF_UNIX:
+            _, uid, _ = struct.unpack("iII", accepted.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            call = Call(channel, (f"uid {uid}", 0), ("localhost", 0), self._options)
+            call.peer_uid = uid
+        else:
+            # The kernel's buffers can hide a client that stopped reading for the length of a whole answer.
+            patience_ms = min(round(self._options.write_timeout * 1000), 2**31 - 1)
+            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience_ms)
+            call = Call(channel, peer[:2], accepted.getsockname()[:2], self._options)
         call.closing = self._accepting.cancel_called
         try:
             with trio.CancelScope() as self._calls[call], suppress(OSError):

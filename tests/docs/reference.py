@@ -11,6 +11,8 @@ import trio
 
 from llmflow.admin.api import create_api
 from llmflow.cli import main
+from llmflow.cluster.metrics import SlurmCollector
+from llmflow.cluster.supervisor import Supervisor
 from llmflow.config.loading import entries
 from llmflow.config.settings import Settings
 from llmflow.config.values import Address, Duration
@@ -54,7 +56,7 @@ def configuration():
     yield "# Configuration\n"
     yield (
         "The file is HCL, with constants and arithmetic but no variables or functions. `llmflow check-config -c FILE`\n"
-        "lists every mistake. A relative path starts at the file's folder. A duration is text, such as `\"1h30m\"`.\n"
+        'lists every mistake. A relative path starts at the file\'s folder. A duration is text, such as `"1h30m"`.\n'
         "Secrets are never written in the file: each `*_file` attribute names a file that holds one.\n"
     )
     yield from sections(Settings, "The top level")
@@ -74,7 +76,8 @@ def commands(command=main, parent=None, name="llmflow"):
 def metrics():
     async def collect():
         with tempfile.TemporaryDirectory() as folder:
-            return list(Gateway(Settings(state_dir=folder), Database("")).collector.collect())
+            gateway = Gateway(Settings(state_dir=folder), Database(""))
+            return [*gateway.collector.collect(), *SlurmCollector(Supervisor(gateway)).collect()]
 
     yield "# Metrics\n"
     yield (
@@ -94,7 +97,7 @@ def admin_api():
         "These routes are on `admin_listen`, and take `Authorization: Bearer MASTER_KEY`. Bodies are JSON of 64 KiB at\n"
         "most, and an unknown field is refused. `GET /openapi.json` has every type.\n"
     )
-    document, rows = create_api(MagicMock()).openapi(), []
+    document, rows = create_api(MagicMock(), MagicMock()).openapi(), []
     for path, methods in document["paths"].items():
         for method, operation in methods.items():
             names = [one["name"] for one in operation.get("parameters", ()) if one["in"] == "query"]

@@ -11,7 +11,9 @@ from llmflow.fairshare.standing import standings
 from llmflow.fairshare.tickets import Lane, Ticket
 from tests.support.captures import CAPTURES
 
-every_release = pytest.mark.parametrize("path", sorted(CAPTURES.glob("slurm/sshare-*")), ids=lambda path: path.stem)
+every_release = pytest.mark.parametrize(
+    "path", sorted(CAPTURES.glob("slurm/*/sshare.txt")), ids=lambda path: path.parent.name
+)
 
 
 def load(path):

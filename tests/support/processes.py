@@ -41,7 +41,7 @@ def is_healthy(url):
 @contextmanager
 def running(command, **options):
     """A process in a group of its own, which is ended with the block."""
-    with subprocess.Popen(list(map(str, command)), start_new_session=True, cwd=ROOT, **options) as process:
+    with subprocess.Popen(list(map(str, command)), start_new_session=True, **{"cwd": ROOT} | options) as process:
         try:
             yield process
         finally:

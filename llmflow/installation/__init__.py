@@ -1,0 +1,1 @@
+"""Setting llmflow up on a cluster, and checking an installation."""

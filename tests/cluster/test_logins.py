@@ -1,0 +1,147 @@
+"""Keys from a Slurm account, by a Unix socket's peer. munge is tested on real Slurm."""
+
+import json
+import re
+import tempfile
+
+import httpx
+import pytest
+
+from llmflow.admin.api import create_api
+from tests.cluster.test_discovery import claim, polls, slots
+from tests.support.gateways import error_code
+from tests.support.lifetimes import until
+
+
+@pytest.fixture
+async def site(slurm, cluster_site, start_gateway, start_simulator, lifetimes, monkeypatch):
+    """A gateway whose `call(person, ...)` comes from that Unix user."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        configuration = cluster_site(cluster='operators = ["carol"]\nmirror {}', extra=f'listen_socket = "{folder}/s"')
+        slurm.add_job(claim(await start_simulator(), 64))
+        slurm.add_job("someone else's", user_name="erin")
+        gateway = await start_gateway(configuration)
+        transport = httpx.AsyncHTTPTransport(uds=f"{folder}/s")
+        client = await lifetimes.enter(httpx.AsyncClient(transport=transport, base_url="http://x"))
+        await until(lambda: gateway.core.site.accounts.mirrored)
+        await slots(gateway, 64)
+
+        async def call(person, method, path, body=None):
+            monkeypatch.setattr("llmflow.cluster.logins.pwd.getpwuid", lambda _: _user(person))
+            monkeypatch.setattr("llmflow.admin.authentication.own_user", lambda: "svc_llm")
+            return await client.request(method, path, json=body, headers={"authorization": "Peer"})
+
+        async def sync(**options):
+            return (await gateway.admin("POST", "/admin/slurm/sync", json=options)).json()
+
+        gateway.call, gateway.sync, gateway.configuration = call, sync, configuration
+        yield gateway
+        await lifetimes.close()
+
+
+def _user(name):
+    return type("Entry", (), {"pw_name": name})
+
+
+async def own_key(site, person, **wanted):
+    return (await site.call(person, "POST", "/admin/keys", wanted)).raise_for_status().json()
+
+
+async def test_a_person_gets_keys_for_their_own_accounts_only(site):
+    default, chosen = await own_key(site, "bob"), await own_key(site, "bob", account="A_Lattice")
+    assert [(key["team"], key["project"]) for key in (default, chosen)] == [
+        ("a_physics", None),
+        ("a_physics", "a_lattice"),
+    ]
+    assert (await site.chat(chosen["key"])).status_code == 200
+    for wanted, expected in [
+        ({"account": "b_robotics"}, (403, "not_a_member")),
+        ({"team": "b_robotics"}, (403, "not_a_member")),
+        ({"org": "univ_a"}, (403, "not_a_member")),
+        ({"user": "alice"}, (403, "forbidden")),
+        ({"account": "svc_llm"}, (404, "account_not_found")),
+    ]:
+        assert error_code(await site.call("bob", "POST", "/admin/keys", wanted)) == expected
+    assert error_code(await site.call("stranger", "POST", "/admin/keys", {})) == (404, "account_not_found")
+
+
+async def test_a_person_sees_and_revokes_only_their_own(site):
+    bobs, alices = await own_key(site, "bob"), await own_key(site, "alice")
+    for key in (bobs, alices):
+        await site.chat(key["key"])
+    assert [key["id"] for key in (await site.call("bob", "GET", "/admin/keys?org=univ_a")).json()["keys"]] == [
+        bobs["id"]
+    ]
+    assert [row["user"] for row in (await site.call("bob", "GET", "/admin/spend?group_by=user")).json()["rows"]] == [
+        "bob"
+    ]
+    assert (await site.call("bob", "GET", "/admin/models")).json()["models"][0]["jobs"] is None
+    assert (await site.call("bob", "DELETE", f"/admin/keys/{alices['id']}")).status_code == 404
+    assert (await site.call("bob", "DELETE", f"/admin/keys/{bobs['id']}")).status_code == 200
+    assert [(await site.chat(key["key"])).status_code for key in (bobs, alices)] == [401, 200]
+
+
+async def test_a_login_opens_only_the_routes_that_say_so(site):
+    routes = create_api(site.core, site.app.slurm).openapi()["paths"]
+    calls = [
+        (method.upper(), re.sub("{.*}", "x", path)) for path in routes for method in routes[path] if path != "/healthz"
+    ]
+
+    async def closed_to(person):
+        return {path for method, path in calls if (await site.call(person, method, path)).status_code in (401, 403)}
+
+    assert await closed_to("carol") == {"/metrics", "/admin/fairshare"}
+    assert await closed_to("bob") == {"/metrics", "/admin/fairshare", "/admin/models/scale", "/admin/slurm/sync"}
+    for url in (site.app.url, site.app.admin_url):  # over TCP there is no peer
+        for claimed in ("Peer", "Munge MUNGE:--help:"):
+            assert (await site.client.get(f"{url}/admin/keys", headers={"authorization": claimed})).status_code == 401
+
+
+async def test_a_key_follows_slurms_shares_moves_suspensions_and_removals(site, slurm):
+    key = (await own_key(site, "bob", account="a_lattice"))["key"]
+    assert site.scheduler.tree.reserved == {"univ_a": 52, "inst_b": 12}
+    slurm.association("inst_b")["shares_raw"] = 26
+    slurm.association("a_lattice")["parent_account"] = "inst_b"
+    assert len((await site.sync(dry_run=True))["changes"]) == 2
+    assert site.scheduler.tree.reserved["inst_b"] == 12
+    await site.sync()
+    await site.chat(key)
+    [record] = await site.records()
+    assert (site.scheduler.tree.reserved["inst_b"], record["org"], record["team"]) == (32, "inst_b", "a_lattice")
+    slurm.association("a_lattice", "bob")["max"]["jobs"]["active"] = {"set": True, "infinite": False, "number": 0}
+    await site.sync()
+    assert error_code(await site.chat(key)) == (403, "suspended")
+    slurm.associations.remove(slurm.association("a_lattice", "bob"))
+    await site.sync()
+    assert error_code(await site.chat(key)) == (403, "not_a_member")
+
+
+async def test_a_large_removal_stops_and_the_tree_outlives_slurm_and_a_restart(site, slurm, lifetimes, start_gateway):
+    key = (await own_key(site, "bob"))["key"]
+    slurm.associations = [one for one in slurm.associations if not one["account"].startswith("a_")]
+    assert "--force" in (await site.sync())["stopped"]
+    good, slurm.token = slurm.token, "another"
+    await lifetimes.close(site)
+    gateway = await start_gateway(site.configuration)
+    assert gateway.core.site.accounts.mirrored["a_physics"].serves("bob")
+    slurm.token = good
+    await gateway.admin("POST", "/admin/slurm/sync", json={"force": True})
+    assert error_code(await gateway.chat(key)) == (403, "account_removed")
+
+
+async def test_a_jobs_key_is_charged_to_the_job_and_ends_with_it(site, slurm):
+    job = slurm.add_job("work", user_name="bob", account="a_lattice")
+    pending = slurm.add_job("work", "PENDING", user_name="bob", account="a_lattice")
+    for person, number in (("alice", job["job_id"]), ("bob", pending["job_id"]), ("bob", 99999)):
+        assert error_code(await site.call(person, "POST", "/admin/keys", {"job": number})) == (403, "job_not_confirmed")
+    key = await own_key(site, "bob", job=job["job_id"])
+    good, slurm.token = slurm.token, "another"
+    await polls(site)
+    slurm.token = good
+    await polls(site)
+    assert (await site.chat(key["key"])).status_code == 200
+    [row] = json.loads((await site.admin("GET", "/admin/spend?group_by=job,project")).text)["rows"]
+    assert (row["job"], row["project"]) == (job["job_id"], "a_lattice")
+    job["job_state"] = ["COMPLETED"]
+    await until(lambda: not site.core.keyring.valid)
+    assert (await site.chat(key["key"])).status_code == 401
