@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-
 if TYPE_CHECKING:
     from llmflow.config.settings import Settings
 

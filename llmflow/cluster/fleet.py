@@ -52,7 +52,7 @@ class Fleet:
 
     def _next_morning(self) -> int | None:
         listing, users = self.discovery.poller.listing, self.discovery.rules.users
-        jobs = [job for job in listing.jobs if job.user in (users or [listing.caller])] if listing else []
+        jobs = [job for job in listing.jobs if job.user in (users or [listing.caller or ""])] if listing else []
         return min((job.start for job in jobs if job.name == MORNING_ENTRY and job.start > time.time()), default=None)
 
     async def run(self) -> None:

@@ -172,7 +172,7 @@ class Scaler:
         job = next((job for job in listing.jobs if job.id == job_id), None)
         if life.claim is None and (job.phase != "ended" if job else job_id not in listing.seen):
             problem = (
-                f"runs as {job.user} in {job.account} and {job.partition}, which are not all trusted. Correct the template"
+                f"runs as {job.user} in {job.account} and {job.partition}, not all trusted. Correct the template"
                 if job
                 else "is hidden from llmflow. With PrivateData, read Slurm as the gateway's user or as an operator"
             )

@@ -81,7 +81,8 @@ def _token(source: RestSource) -> Findings:
     fix = f"Enable llmflow-token.timer, or write a new one to {source.token_file}: scontrol token lifespan=SECONDS"
     if isinstance(expires := token_claims(source.token()).get("exp"), int):
         days = (expires - time.time()) / DAY
-        text = f"Slurm's token {'expires' if days > 0 else 'expired'} at {time.strftime('%F %R', time.localtime(expires))}."
+        when = time.strftime("%F %R", time.localtime(expires))
+        text = f"Slurm's token {'expires' if days > 0 else 'expired'} at {when}."
         yield _judged("token", days > 7, text, f"{text} {fix}", "warning" if days > 0 else "problem")
     if source.token_file.stat().st_mode & 0o004:
         yield Finding("problem", "token", f"Everyone can read Slurm's token. Run: chmod 600 {source.token_file}")
@@ -95,7 +96,8 @@ def _private_data(source: Source) -> Findings:
         "PrivateData",
         "jobs" not in hidden or level in ("Operator", "Administrator"),
         f"{caller} sees all jobs.",
-        f"{caller} sees only its own jobs, so jobs get no keys. Run: sacctmgr modify user {caller} set AdminLevel=Operator",
+        f"{caller} sees only its own jobs, so jobs get no keys. "
+        f"Run: sacctmgr modify user {caller} set AdminLevel=Operator",
     )
 
 

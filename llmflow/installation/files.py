@@ -95,7 +95,7 @@ def write_site(choices: Choices, files: dict[str, File]) -> None:
                 path.chmod(mode)
                 os.chown(path, owner.pw_uid, -1)
         for name, (text, mode) in files.items():
-            with open(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+            with os.fdopen(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
                 os.fchmod(file.fileno(), mode)
                 os.fchown(file.fileno(), owner.pw_uid, -1)
                 file.write(text)
