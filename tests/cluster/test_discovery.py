@@ -10,20 +10,7 @@ from tests.support.gateways import error_code, read_until
 from tests.support.lifetimes import until
 from tests.support.processes import free_port
 from tests.support.sites import ACCOUNTS
-
-
-def claim(engine, slots=32):
-    return f"llmflow:m:{engine.url.rpartition(':')[2]}:{slots}"
-
-
-async def polls(gateway, count=3):
-    [poller] = gateway.app.slurm.pollers.values()
-    goal = poller.outcomes.total() + count
-    await until(lambda: poller.outcomes.total() >= goal)
-
-
-async def slots(gateway, count):
-    await until(lambda: gateway.scheduler.capacity == count)
+from tests.support.slurmrestd import claim, polls, slots
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import httpx
 import pytest
 
 from llmflow.admin.api import create_api
-from tests.cluster.test_discovery import claim, polls, slots
 from tests.support.gateways import error_code
 from tests.support.lifetimes import until
+from tests.support.slurmrestd import claim, polls, slots
 
 
 @pytest.fixture

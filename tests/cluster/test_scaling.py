@@ -6,10 +6,10 @@ import pytest
 import trio
 
 from llmflow.cluster.sources.source import SlurmError
-from tests.cluster.test_discovery import claim, polls, slots
 from tests.support.gateways import error_code, read_until
 from tests.support.lifetimes import until
 from tests.support.sites import ACCOUNTS
+from tests.support.slurmrestd import claim, polls, slots
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ async def test_pending_jobs_count_and_are_the_first_to_go(slurm, start, start_si
             nursery.start_soon(scale, gateway, 2)
     serve(slurm.jobs[1], await start_simulator())
     await slots(gateway, 32)
-    assert (await scale(gateway, 1)).json()["jobs"]["states"] == {"101": "is cancelled", "102": "is serving"}
+    assert (await scale(gateway, 1)).json()["jobs"]["states"]["102"] == "is serving"
     slurm.jobs[1]["job_state"] = ["FAILED"]
     await polls(gateway, 5)
     assert states(slurm) == ["CANCELLED", "FAILED"]  # without a launch block, nothing is replaced

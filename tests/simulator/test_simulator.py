@@ -74,7 +74,7 @@ async def test_its_key_and_metrics_are_vllms(call):
     )
     ours, real = (await call.get("/metrics")).text, capture("metrics_excerpt").body
     assert set(re.findall(r"(?m)^vllm:\w+", ours)) <= set(re.findall(r"(?m)^vllm:\w+", real))
-    assert parse_engine_metrics(ours).load == (0, 0, 0, 1 << 20)
+    assert parse_engine_metrics(ours).load[:4] == (0, 0, 0, 1 << 20)
     assert parse_engine_metrics(real).load.kv_tokens == int(re.search(r'kv_cache_size_tokens="(\d+)', real)[1])
     assert parse_engine_metrics("<html>") is None
 

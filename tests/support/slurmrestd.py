@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support.captures import CAPTURES
+from tests.support.lifetimes import until
 
 RELEASES = {"22.05.8": 38, "24.11.5": 42, "25.11.7": 44, "26.05.5": 45}
 
@@ -101,3 +102,17 @@ def open_slurmrestd(release="26.05.5"):
             yield slurm
         finally:
             server.shutdown()
+
+
+def claim(engine, slots=32):
+    return f"llmflow:m:{engine.url.rpartition(':')[2]}:{slots}"
+
+
+async def polls(gateway, count=3):
+    [poller] = gateway.app.slurm.pollers.values()
+    goal = poller.outcomes.total() + count
+    await until(lambda: poller.outcomes.total() >= goal)
+
+
+async def slots(gateway, count):
+    await until(lambda: gateway.scheduler.capacity == count)
