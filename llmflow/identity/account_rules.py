@@ -1,0 +1,30 @@
+"""What the admin API has said of accounts, in the store: those it made, and its rules for any."""
+
+import msgspec
+
+from llmflow.identity.roles import Provenance
+from llmflow.store.database import Connection
+
+
+class AccountRow(msgspec.Struct, frozen=True):
+    reference: str
+    name: str | None = None  # with `parent`, if the API made it
+    parent: str | None = None
+    disabled_by: Provenance | None = None
+    models: list[str] = []
+    cidrs: list[str] = []
+
+
+def read_accounts(reference: str | None, connection: Connection) -> list[AccountRow]:
+    """That one, or all."""
+    query = "SELECT * FROM accounts WHERE %(reference)s::text IS NULL OR reference = %(reference)s"
+    return msgspec.convert(connection.execute(query, {"reference": reference}).fetchall(), list[AccountRow])
+
+
+def put_account(row: AccountRow, connection: Connection) -> None:
+    connection.execute(
+        "INSERT INTO accounts VALUES (%s, %s, %s, %s, %s, %s) ON CONFLICT (reference) DO UPDATE"
+        " SET (name, parent, disabled_by, models, cidrs)"
+        " = (excluded.name, excluded.parent, excluded.disabled_by, excluded.models, excluded.cidrs)",
+        msgspec.structs.astuple(row),
+    )
