@@ -8,6 +8,7 @@ import click
 from llmflow.errors import OperatorError, Refusal
 
 _MODULES = {
+    "audit": "audit",
     "check-config": "serve",
     "demo": "demo",
     "doctor": "doctor",

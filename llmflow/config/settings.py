@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
+from llmflow.config.auditing import AuditingSettings
 from llmflow.config.section import MAX_SLOTS, Part, Positive, Section, Slots
 from llmflow.config.slurm import Cluster, ModelJobs
 from llmflow.config.values import (
@@ -199,7 +200,7 @@ class Health(Section):
     """An instance that has requests and shows no progress for this long is tested with one token."""
 
 
-class Settings(Section):
+class Settings(AuditingSettings):
     """Attributes outside any block."""
 
     listen: ListenAddress = Address("127.0.0.1", 8080)
