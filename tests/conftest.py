@@ -90,6 +90,7 @@ def certificates(tmp_path_factory):
     """For 127.0.0.1: `pem` holds the chain and the key, `authority` the root, and the others are contexts."""
     folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
     issued = authority.issue_cert("127.0.0.1")
+    (folder / "server.pem").touch(0o600)
     issued.private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
     authority.cert_pem.write_to_path(folder / "authority.pem")
     server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

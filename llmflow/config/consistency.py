@@ -16,6 +16,9 @@ Place = tuple[str | int, ...]
 Findings = Iterator[tuple[Place, str]]
 Values = dict[str, Any]
 
+_EXPORT_NEEDS = {"file": ("path",), "s3": ("endpoint", "bucket", "access_key_file", "secret_key_file")}
+_ONLY_FOR_S3 = {*_EXPORT_NEEDS["s3"], "region", "path_style", "ca_file", "lock_mode", "retention"}
+
 
 def inconsistencies(values: Values) -> Findings:
     orgs, pools, models = (values.get(name, {}) for name in ("org", "pool", "model"))
@@ -40,6 +43,7 @@ def inconsistencies(values: Values) -> Findings:
             yield from _jobs(("model", name, "slurm"), model["slurm"], cluster)
     if "mirror" in cluster:
         yield from _slurm_access(("slurm",), cluster)
+    yield from _auditing(values)
     listen = values.get("listen")
     if isinstance(listen, str) and listen == values.get("admin_listen") and not listen.endswith(":0"):
         yield ("admin_listen",), "admin_listen is the same as listen. Give it a port of its own."
@@ -120,3 +124,29 @@ def _slurm_access(place: Place, access: Values) -> Findings:
         yield place, f'To read slurmrestd, give {" and ".join(missing)}. Without it, set: source = "commands"'
     if source == "pyslurm" and not importlib.util.find_spec("pyslurm"):
         yield place, 'pyslurm is not installed. Install the "pyslurm" extra, on Slurm 25.11, or choose another source.'
+
+
+def _auditing(values: Values) -> Findings:
+    exports = values.get("export", {})
+    for name, export in exports.items():
+        yield from _export(("export", name), export)
+    anchor = values.get("audit", {}).get("anchor")
+    if isinstance(anchor, str) and anchor not in exports:
+        remedy = did_you_mean(anchor, exports) or f' Add an export "{anchor}" block.'
+        yield ("audit", "anchor"), f'There is no export "{anchor}".{remedy}'
+    if "key_rotation" in values and "vault" not in values:
+        yield ("key_rotation",), "Rotated keys are delivered through Vault. Add a vault block."
+
+
+def _export(place: Place, export: Values) -> Findings:
+    kind = _typed(export, "kind", str)
+    if kind not in _EXPORT_NEEDS:
+        return
+    if missing := [name for name in _EXPORT_NEEDS[kind] if name not in export]:
+        yield place, f'An export of kind "{kind}" needs {" and ".join(missing)}.'
+    for name in export.keys() & (_ONLY_FOR_S3 if kind == "file" else {"path"}):
+        yield (*place, name), f'{name} means nothing to an export of kind "{kind}". Remove it.'
+    if kind == "s3" and "lock_mode" in export and "retention" not in export:
+        yield (*place, "lock_mode"), 'A lock needs its length, such as: retention = "365d"'
+    if kind == "s3" and not importlib.util.find_spec("boto3"):
+        yield (*place, "kind"), 'boto3 is not installed. Install the "s3" extra: pip install "llmflow[s3]"'

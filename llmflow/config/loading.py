@@ -8,11 +8,14 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from llmflow.config import hcl
+from llmflow.config.auditing import VaultAccess
 from llmflow.config.consistency import Place, inconsistencies
 from llmflow.config.credentials import server_context
 from llmflow.config.hcl import Block, Position, Problem
+from llmflow.config.secret_files import require_private
 from llmflow.config.section import Section
 from llmflow.config.settings import Settings
+from llmflow.config.values import Sources
 from llmflow.errors import OperatorError, did_you_mean
 
 MAX_FILE_BYTES = 4 << 20
@@ -61,7 +64,7 @@ def parse_settings(text: str, path: Path) -> Settings:
     for place, message in inconsistencies(values):
         outline.report(place, message)
     try:
-        settings = Settings.model_validate(values, context=path.parent)
+        settings = Settings.model_validate(values, context=_sources(values, path.parent))
     except ValidationError as invalid:
         for details in invalid.errors():
             outline.report(details["loc"], _explain(details))
@@ -69,11 +72,25 @@ def parse_settings(text: str, path: Path) -> Settings:
     if settings.tls:
         try:
             server_context(settings.tls)
+            require_private(settings.tls.key_file)
         except OperatorError as error:
             outline.report(("tls",), str(error))
+        except ValueError as error:
+            outline.report(("tls", "key_file"), _sentence("key_file", error))
     if problems:
         raise ConfigError(path, problems)
     return settings
+
+
+def _sources(values: dict[str, Any], folder: Path) -> Sources:
+    """The vault block comes first, since other attributes are read through it."""
+    try:
+        access = VaultAccess.model_validate(values["vault"], context=Sources(folder))
+    except (KeyError, ValidationError):  # its mistakes are reported with the others
+        return Sources(folder)
+    from llmflow.config.vault import attribute_reader  # httpx is slow to import
+
+    return Sources(folder, attribute_reader(access))
 
 
 def entries(section: type[Section]) -> dict[str, Entry]:
@@ -168,6 +185,11 @@ def _prefixes(place: Place) -> Iterator[Place]:
     return (place[:length] for length in range(len(place), -1, -1))
 
 
+def _sentence(subject: str, predicate: Exception) -> str:
+    """A command that is to be copied gets no full stop."""
+    return f"{subject} {predicate}{'' if 'Run: ' in str(predicate) else '.'}"
+
+
 def _explain(error: ErrorDetails) -> str:
     name = next(part for part in reversed(error["loc"]) if isinstance(part, str))
     subject = f'The name "{error["input"]}"' if name == "[key]" else name
@@ -177,7 +199,7 @@ def _explain(error: ErrorDetails) -> str:
     if error["type"] == "too_short":
         return f"{subject} must not be empty."
     if error["type"] == "value_error":
-        return f"{subject} {context['error']}."
+        return _sentence(subject, context["error"])
     if error["type"] == "literal_error":
         expected = context["expected"].replace("'", '"')
         return f"{subject} must be {expected}." + did_you_mean(str(error["input"]), expected.split('"')[1::2])

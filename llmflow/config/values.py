@@ -1,7 +1,10 @@
 """The kinds of value that settings take, each with the message that a wrong one earns."""
 
+import base64
 import ipaddress
+import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -9,10 +12,12 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, PlainValidator, ValidationInfo
 
+from llmflow.config.secret_files import one_line, read_secret
+
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d+)?|\.\d+)(ns|us|µs|ms|s|m|h|d)"
 _TEN_YEARS = 3650 * 86400
-MAX_SECRET_BYTES = 8192
+_UNIT_CREDENTIALS = "/run/credentials/llmflow.service"  # for commands that run beside the unit
 
 
 def _text(value: Any, example: str) -> str:
@@ -71,10 +76,36 @@ def parse_base_url(value: Any) -> str:
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
 
 
+def _service_url(value: Any) -> str:
+    """Of a service that is sent credentials."""
+    text = _text(value, '"https://service.example.org:8200"')
+    found = re.fullmatch(r"(https?)://(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9.-]+))(?::([0-9]{1,5}))?/?", text)
+    if not found or int(found[4] or 0) > 65535:
+        raise ValueError('must be a URL with no credentials and no path, such as "https://service.example.org:8200"')
+    if found[1] == "http" and not Address(found[2] or found[3], 0).is_loopback:
+        raise ValueError("must use https, unless it is on loopback")
+    return text.rstrip("/")
+
+
+class Sources(NamedTuple):
+    """Where references lead. It is the validation's context."""
+
+    folder: Path = Path()
+    read_vault: Callable[[str], str] | None = None
+
+
 def _path(value: Any, info: ValidationInfo) -> Path:
-    """A relative path starts at the configuration file's folder, which is the validation's context."""
-    folder = Path(info.context or ".")
-    return (folder / Path(_text(value, '"/var/lib/llmflow"').removeprefix("file:")).expanduser()).absolute()
+    """A relative path starts at the configuration file's folder."""
+    text = _text(value, '"/var/lib/llmflow"')
+    if text.startswith("vault:"):
+        raise ValueError("must be a path, and cannot be in Vault. Have Vault Agent write it to a file")
+    if text.startswith("credential:"):
+        name = text.removeprefix("credential:")
+        if not re.fullmatch(r"\w[\w.@-]*", name):
+            raise ValueError('must give the name in the unit\'s LoadCredential=, such as "credential:master.key"')
+        return Path(os.environ.get("CREDENTIALS_DIRECTORY") or _UNIT_CREDENTIALS, name)
+    sources: Sources = info.context or Sources()
+    return (sources.folder / os.path.expanduser(text.removeprefix("file:"))).absolute()  # noqa: PTH111 (never raises)
 
 
 @dataclass(frozen=True)
@@ -86,17 +117,34 @@ class Secret:
 
 def _secret(value: Any, info: ValidationInfo) -> Secret:
     reference = _text(value, '"/etc/llmflow/vllm.key"')
-    # The reference is never quoted back: people do paste the secret itself here.
-    try:
-        with _path(reference, info).open(encoding="utf-8-sig") as file:
-            content = file.read(MAX_SECRET_BYTES + 1).strip()
-    except OSError as error:
-        raise ValueError(f"must be the path of a file that holds the secret ({error.strerror})") from None
-    except UnicodeDecodeError:
-        raise ValueError("names a file that is not text; make one with: openssl rand -hex 32") from None
-    if not content or not content.isprintable() or len(content) > MAX_SECRET_BYTES:
-        raise ValueError("must name a file that holds the secret on one line, and nothing else")
-    return Secret(content)
+    if reference.startswith("vault:"):
+        sources: Sources = info.context or Sources()
+        if sources.read_vault is None:
+            raise ValueError("is in Vault, which takes a valid block: vault { address = ..., token_file = ... }")
+        return Secret(one_line(sources.read_vault(reference)))
+    path = _path(reference, info)
+    if reference.startswith("credential:") and not os.access(path, os.F_OK):
+        raise ValueError(f"is not in {path.parent}. Give the unit a LoadCredential= of that name, and start it")
+    return Secret(read_secret(path))
+
+
+def _holding_a_secret(path: Path) -> Path:
+    read_secret(path)
+    return path
+
+
+def parse_ed25519_key(text: str) -> bytes:
+    """The 32 bytes of a seed or of a public key."""
+    if re.fullmatch(r"[0-9A-Fa-f]{64}", text):
+        return bytes.fromhex(text)
+    if re.fullmatch(r"[A-Za-z0-9+/_-]{43}=?", text):
+        return base64.urlsafe_b64decode(text[:43] + "=")
+    raise ValueError("must be an Ed25519 key of 32 bytes in hex or base64, as from: llmflow audit keygen")
+
+
+def _seed(secret: Secret) -> Secret:
+    parse_ed25519_key(secret.value)
+    return secret
 
 
 def _strong(secret: Secret) -> Secret:
@@ -120,6 +168,10 @@ BaseUrl = Annotated[str, PlainValidator(parse_base_url)]
 FilePath = Annotated[Path, PlainValidator(_path)]
 SecretFile = Annotated[Secret, PlainValidator(_secret)]
 StrongSecretFile = Annotated[SecretFile, AfterValidator(_strong)]
+RenewedSecretFile = Annotated[FilePath, AfterValidator(_holding_a_secret)]
+SigningKeyFile = Annotated[SecretFile, AfterValidator(_seed)]
+PublicKey = Annotated[str, AfterValidator(lambda text: parse_ed25519_key(text).hex())]
+ServiceUrl = Annotated[str, PlainValidator(_service_url)]
 Name = Annotated[str, matching(r"\w[\w.-]{0,63}", "1 to 64 letters, digits and _ . - (not . or - first)")]
 ModelName = Annotated[str, matching(r"[!-~]{1,256}", "1 to 256 ASCII characters with no space")]
 HostName = Annotated[str, matching(r"[A-Za-z0-9.-]{1,253}", 'a host name, such as "images.example.org"')]

@@ -7,6 +7,7 @@ from tests.support.sites import site
 
 @pytest.fixture
 async def gateway(start_engine, start_gateway, tmp_path):
+    (tmp_path / "metrics.token").touch(0o600)
     (tmp_path / "metrics.token").write_text("scraper")
     return await start_gateway(site((await start_engine()).url, extra='metrics_token_file = "metrics.token"'))
 

@@ -27,6 +27,7 @@ async def measure(borrower, owner, rounds):
 
 def run():
     with tempfile.TemporaryDirectory() as folder, real_vllm(folder) as url:
+        Path(folder, "vllm.key").touch(0o600)
         Path(folder, "vllm.key").write_text("lab-key")
         with GatewayProcess(folder, site(url, capacity=4, settings='key_file = "vllm.key"')) as gateway:
             borrower, owner = (Target(team, gateway.port, gateway.new_key(team)) for team in ("b-chem", "a-nlp"))

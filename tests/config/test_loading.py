@@ -83,6 +83,7 @@ def test_secrets_come_only_from_files_and_are_never_shown(tmp_path):
         [problem] = problems(text)
         assert "file" in problem
         assert secret not in problem
+    (tmp_path / "key").touch(0o600)
     (tmp_path / "key").write_bytes(f"\ufeff{secret}\r\n".encode())
     settings = parse('master_key_file = "key"', tmp_path)
     assert settings.master_key_file.value == secret

@@ -77,6 +77,7 @@ async def test_the_openai_sdk_works_on_every_route(start_simulator, start_gatewa
 
 
 async def test_nothing_that_a_client_sends_changes_its_priority_or_cache_scope(start_engine, start_gateway, tmp_path):
+    (tmp_path / "engine.key").touch(0o600)
     (tmp_path / "engine.key").write_text("engine-key")
     engine = await start_engine()
     gateway = await start_gateway(

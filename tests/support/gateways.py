@@ -15,6 +15,7 @@ _RECORDS = "SELECT * FROM usage_records JOIN usage_series ON usage_series.id = s
 
 
 def settings_for(folder, dsn, configuration):
+    (folder / "dsn").touch(0o600)
     (folder / "dsn").write_text(dsn)
     store = "" if "store {" in configuration else 'store { dsn_file = "dsn" }'
     top = 'listen = "127.0.0.1:0"\nadmin_listen = "127.0.0.1:0"\nstate_dir = "state"'

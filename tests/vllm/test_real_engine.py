@@ -65,6 +65,7 @@ class Lab:
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lab")
+    (folder / "vllm.key").touch(0o600)
     (folder / "vllm.key").write_text("lab-key")
     embedder = ("sentence-transformers/all-MiniLM-L6-v2", "--served-model-name", "e", "--runner", "pooling")
     with real_vllm(folder) as chat, real_vllm(folder, *embedder) as embed:
