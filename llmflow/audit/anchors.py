@@ -53,10 +53,6 @@ def read_kept_anchor(path: Path) -> Link:
     raise OperatorError(f"{path} is not a signed checkpoint. Take a file from {_FOLDER} in the export.")
 
 
-def anchor_key(seq: int, digest: str) -> str:
-    return f"{_FOLDER}{seq:012}-{digest}.json"
-
-
 class Anchoring:
     """Keeps one export up with the database. Replicas may do so together, since they write the same objects."""
 
@@ -77,9 +73,7 @@ class Anchoring:
             while following := await self._following():
                 if not following.pruned:
                     await self._export_entries(following)
-                with suppress(AlreadyExported):  # the same entry and hash, signed at another time
-                    key = anchor_key(following.seq, following.hash)
-                    await self._exports.put(self._name, key, msgspec.json.encode(following) + b"\n")
+                    await self._export_checkpoint(following)
                 self.newest = following
         except Exception:
             if self.behind_since is None:
@@ -115,6 +109,11 @@ class Anchoring:
                 self._name,
                 passed_over.seq,
             )
+
+    async def _export_checkpoint(self, checkpoint: Checkpoint) -> None:
+        key = f"{_FOLDER}{checkpoint.seq:012}-{checkpoint.hash}.json"
+        with suppress(AlreadyExported):  # the same entry and hash, signed at another time
+            await self._exports.put(self._name, key, msgspec.json.encode(checkpoint) + b"\n")
 
     async def _export_entries(self, checkpoint: Checkpoint) -> None:
         after = self._reached

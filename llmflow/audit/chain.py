@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 from psycopg.rows import tuple_row
 
-from llmflow.audit.events import Entry, Event, encode_event
+from llmflow.audit.events import Entry, Event, encode_event, escaped
 from llmflow.store.database import Connection
 
 # What one step of a long job reads: little memory, and about a millisecond of the interpreter.
@@ -100,7 +100,7 @@ def read_entries(
     start: int, limit: int, connection: Connection, *, matching: Mapping[str, str] | None = None, last: bool = False
 ) -> list[Entry]:
     """The first `limit` entries from number `start` on, or the last, oldest first. `matching` is by field."""
-    wanted = msgspec.json.encode(matching or {}).decode()
+    wanted = msgspec.json.encode({name: escaped(text) for name, text in (matching or {}).items()}).decode()
     parameters = {"start": min(start, LAST_POSSIBLE), "limit": limit, "wanted": wanted}
     rows = connection.execute(_ENTRIES.format("DESC" if last else "ASC").encode(), parameters, prepare=False)
     return sorted((_decode(row["seq"], row["entry"], row["hash"]) for row in rows), key=lambda entry: entry.seq)

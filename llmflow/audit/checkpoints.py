@@ -43,15 +43,14 @@ def sign(link: Link, key: Ed25519PrivateKey, pruned: bool = False) -> Checkpoint
 
 
 def store(checkpoint: Checkpoint, connection: Connection) -> None:
-    """Where replicas sign the same entry, the first one's stays."""
     connection.execute(
-        "INSERT INTO audit_checkpoints (seq, hash, time, pruned, key, signature) VALUES (%s, %s, %s, %s, %s, %s)"
-        " ON CONFLICT DO NOTHING",
+        "INSERT INTO audit_checkpoints (seq, hash, time, pruned, key, signature) VALUES (%s, %s, %s, %s, %s, %s)",
         msgspec.structs.astuple(checkpoint),
     )
 
 
 def sign_newest(key: Ed25519PrivateKey, connection: Connection) -> None:
+    chain.take_turn(connection)  # so that checkpoints appear in order, and anchoring skips none
     newest = chain.newest(connection)
     if newest.seq and not read(newest.seq - 1, newest.seq, 1, connection):
         store(sign(newest, key), connection)

@@ -64,7 +64,7 @@ def _short(value: Any) -> Any:
     if isinstance(value, int):
         return int(value)
     text = str(value)
-    return _escaped(text[:MAX_TEXT]) + "…" * (len(text) > MAX_TEXT)
+    return escaped(text[:MAX_TEXT]) + "…" * (len(text) > MAX_TEXT)
 
 
 def _bounded(value: Any) -> Any:
@@ -77,7 +77,7 @@ def _bounded(value: Any) -> Any:
 
 def _storable(value: Any, depth: int) -> Any:
     if isinstance(value, str):
-        return _escaped(str.__str__(value))
+        return escaped(str.__str__(value))
     if value is None or type(value) in (bool, float) or (type(value) is int and value.bit_length() < 64):
         return value
     if type(value) is int:
@@ -94,5 +94,5 @@ def _storable(value: Any, depth: int) -> Any:
         return type(value).__name__
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return _UNSTORABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)

@@ -83,6 +83,9 @@ class _Walk:
         if extent.first is not None and extent.first <= self._at.seq:
             self._verdict.report(f"Entry {extent.first} was inserted before the start of the log.")
         self._anchors = deque(sorted(one for one in anchors if one.seq >= self._at.seq))
+        # Retention cuts only at an anchor. Otherwise a stolen key could put all anchors out of reach.
+        if len(self._anchors) < len(anchors) and not (self._anchors and self._anchors[0].seq == self._at.seq):
+            self._verdict.report(f"The log was pruned through entry {self._at.seq}, where there is no anchor.")
         self._check_anchors({self._at.seq: self._at.hash})
 
     def step(self, connection: Connection) -> bool:

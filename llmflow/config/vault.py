@@ -86,11 +86,11 @@ class Vault:
         change = {"data": {reference.field: value}}
         answer = self._call("PATCH", reference, change)
         if answer.status == 404:
-            # The answer names a version if the secret was deleted. Check-and-set keeps us from
-            # replacing what another writer has created since; then there is something to patch.
+            # The answer names a version if the secret was deleted. If another writer has created it since,
+            # check-and-set refuses ours (or a policy without "update" does), and there is something to patch.
             answer = self._call("POST", reference, {**change, "options": {"cas": answer.data.get("version", 0)}})
-            if answer.status == 400 and "check-and-set" in answer.complaint:
-                answer = self._call("PATCH", reference, change)
+            if answer.status in (400, 403) and (again := self._call("PATCH", reference, change)).status != 404:
+                answer = again
         if answer.status != 200 or "version" not in answer.data:
             raise _refused(answer._replace(complaint=answer.complaint.replace(value, "...")), reference, "write")
 
@@ -148,7 +148,7 @@ def _refused(answer: _Answer, reference: Reference, verb: str) -> VaultError:
     if answer.status >= 500:
         return VaultUnavailable(f"{said} {reference.location}. Is it unsealed? Ask: vault status.")
     if answer.status == 403:
-        rights = "read" if verb == "read" else "create and patch"
+        rights = "read" if verb == "read" else "create, update and patch"
         remedy = f"Renew the token, or let its policy {rights} {reference.mount}/data/{reference.path}."
     elif 300 <= answer.status < 400:
         remedy = "Redirects are not followed: give the address of the active node."

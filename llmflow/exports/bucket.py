@@ -40,7 +40,7 @@ class Bucket:
             read_timeout=30,
             retries={"mode": "standard", "total_max_attempts": 1},
             proxies={},
-            defaults_mode="standard",
+            defaults_mode="standard",  # type: ignore[arg-type]  # the stubs are wrong
             s3={"addressing_style": "path" if export.path_style else "virtual"},
             request_checksum_calculation="when_required",  # older MinIO and Ceph know only Content-MD5
             response_checksum_validation="when_required",

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from llmflow.config.loading import parse_settings
+from llmflow.config.vault import parse_reference
 from tests.docs import reference
 from tests.support.processes import ROOT
 
@@ -28,7 +29,9 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
 def test_every_example_configuration_loads(example, tmp_path, certificates):
     (tmp_path / "secret").touch(0o600)
-    (tmp_path / "secret").write_text("s" * 40)
+    (tmp_path / "secret").write_text("5" * 64)
+    for reference_text in re.findall(r'"(vault:[^"]*)"', example):
+        parse_reference(reference_text)
     example = re.sub(r'(_file\s*= )"[^"]*\.pem"', rf'\1"{certificates.pem}"', example)
     example = re.sub(r'(_file\s*= )"[^"]*(?<!\.pem)"', r'\1"secret"', example)
     assert parse_settings(example, tmp_path / "example.hcl").model_fields_set
