@@ -9,6 +9,7 @@ import trio
 from llmflow import state
 from llmflow.admin.api import create_admin_apps
 from llmflow.admin.serving import open_local_socket, serve_admin
+from llmflow.audit.events import Event
 from llmflow.cluster.supervisor import Supervisor
 from llmflow.config.credentials import server_context
 from llmflow.config.settings import Settings
@@ -51,6 +52,7 @@ class App:
         settings = settings.model_copy(update={name: getattr(current, name) for name in fixed})
         self.gateway.reconfigure(settings)
         self.slurm.reconfigure()
+        self.gateway.audit.note(Event("system", "config.reloaded"))
         if self.tls and settings.tls:
             self.tls.load_cert_chain(settings.tls.cert_file, settings.tls.key_file, password="")
         self.server.configure(self._server_options(settings))
@@ -75,6 +77,8 @@ class App:
                 await self.gateway.history.flush()
         except (StoreUnavailable, trio.TooSlowError):
             log.warning("Some usage stays in the spool. It will be stored at the next start.")
+        with trio.move_on_after(LAST_FLUSH):
+            await self.gateway.audit.flush()
 
     def _server_options(self, settings: Settings) -> ServerOptions:
         limits = settings.limits

@@ -9,16 +9,17 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llmflow.admin import keys, usage
+from llmflow.admin import accounts, allowlists, audit, keys, models, rotation, usage, users
 from llmflow.admin.authentication import Authentication, by_key, by_login
-from llmflow.admin.authorization import authorize, open_to
-from llmflow.admin.slurm import router as slurm_router
+from llmflow.admin.authorization import authorize, needs, scoped
+from llmflow.audit.metrics import AuditCollector
 from llmflow.cluster.metrics import SlurmCollector
 from llmflow.cluster.sources.source import SlurmError
 from llmflow.cluster.supervisor import Supervisor
 from llmflow.errors import Refusal
 from llmflow.gateway.client_app import health_response, refusal_response
 from llmflow.gateway.core import Gateway
+from llmflow.identity.roles import Action
 from llmflow.store.database import StoreUnavailable
 
 MAX_BODY_BYTES = 64 * 1024
@@ -33,8 +34,8 @@ def create_admin_apps(gateway: Gateway, slurm: Supervisor) -> tuple[ASGIApp, ASG
     """One API behind two doors: for keys on the admin listener, and for Slurm logins on the researchers'."""
     api = create_api(gateway, slurm)
     return (
-        _Hardened(Authentication(api, gateway, partial(by_key, gateway))),
-        _Hardened(Authentication(api, gateway, partial(by_login, gateway, slurm.logins))),
+        _Hardened(Authentication(api, gateway, by_key)),
+        _Hardened(Authentication(api, gateway, partial(by_login, slurm.logins))),
     )
 
 
@@ -46,24 +47,26 @@ def create_api(gateway: Gateway, slurm: Supervisor) -> FastAPI:
         redoc_url=None,
         dependencies=[Depends(authorize)],
     )
-    api.include_router(keys.router(gateway, slurm))
-    api.include_router(usage.router(gateway))
-    api.include_router(slurm_router(gateway, slurm))
+    api.state.slurm = slurm
+    for module in (users, accounts, keys, rotation, allowlists, usage, models, audit):
+        api.include_router(module.router)
     for kind in (Refusal, StoreUnavailable, SlurmError, RequestValidationError, HTTPException):
         api.add_exception_handler(kind, _error_response)
 
     registry = CollectorRegistry()
     registry.register(gateway.collector)
     registry.register(SlurmCollector(slurm))
+    registry.register(AuditCollector(gateway.audit))
     ProcessCollector(registry=registry)
 
     @api.get("/healthz")
-    @open_to("anyone")
+    @scoped
     async def healthz() -> Response:
         """200 while requests are taken. Needs no key."""
         return health_response(gateway.trouble())
 
     @api.get("/metrics")
+    @needs(Action.AUDIT)
     async def metrics() -> Response:
         """Prometheus metrics. The metrics token opens this route too."""
         return Response(generate_latest(registry), media_type="text/plain; version=0.0.4; charset=utf-8")

@@ -1,30 +1,31 @@
-"""Wraps the admin API and says who is calling, so that every path is closed unless it is named as public."""
+"""Wraps the admin API: says who is calling, so that every path is closed by default, and audits what is refused."""
 
 import hmac
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import trio
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llmflow.admin.authorization import MASTER, Principal
+from llmflow.admin.calls import AdminCall
 from llmflow.cluster.logins import Logins
 from llmflow.cluster.programs import own_user
 from llmflow.errors import Refusal
 from llmflow.gateway.client_app import refusal_response
 from llmflow.gateway.core import Gateway
 from llmflow.identity.keys import bearer_token, digest
+from llmflow.identity.networks import check_networks
+from llmflow.identity.roles import MASTER, Grant, Principal
 from llmflow.vouching import MUNGE, purpose
 
-PUBLIC = {"/healthz"}
+_SCRAPER = Principal("metrics token", (Grant("proxy_viewer", None, "proxy_admin"),))
 
-Identify = Callable[[Scope, bytes], Awaitable[Principal]]
+Identify = Callable[[AdminCall, Scope], Awaitable[Principal]]
 
 
 class Authentication:
-    """`identify` is given the body too, since a munge credential is made for one request."""
-
     def __init__(self, app: ASGIApp, gateway: Gateway, identify: Identify) -> None:
         self._app = app
         self._gateway = gateway
@@ -33,19 +34,43 @@ class Authentication:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close"})
-        if scope["type"] != "http" or scope["path"] in PUBLIC:
+        if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        call, status = AdminCall(self._gateway, scope), 500
+        scope["admin_call"] = call
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", call.request_id.encode())]
+            await send(message)
+
         try:
-            body = await Request(scope, receive).body()
-            scope["principal"] = await self._identify(scope, body)
+            with suppress(ClientDisconnect):
+                await self._answer(call, scope, receive, send_with_id)
+        finally:
+            if not call.audited:
+                self._gateway.audit.note(call.event(status))
+
+    async def _answer(self, call: AdminCall, scope: Scope, receive: Receive, send: Send) -> None:
+        routes, audited = self._gateway.site.settings.routes, call.audited
+        call.audited = True  # or strangers could fill the log
+        try:
+            allowed = {"/healthz": routes.healthz, "/metrics": routes.metrics}.get(scope["path"], routes.admin)
+            check_networks(call.address, allowed.allow if scope.get("client") else ())
+            if scope["path"] != "/healthz":
+                call.body = await Request(scope, receive).body()  # a munge credential is made for one request
+                call.principal = await self._identify(call, scope)
         except HTTPException as error:
             return await refusal_response(Refusal(413, "invalid_request", f"{error.detail}."))(scope, receive, send)
         except Refusal as refusal:
             if refusal.code.startswith("invalid_"):
-                address = scope["client"][0] if scope.get("client") else "local"
-                refusal = self._gateway.failures.refusal(address, refusal, trio.current_time())
+                refusal = self._gateway.failures.refusal(call.address, refusal, trio.current_time())
+                call.audited, call.body = audited or refusal.status == 429, b""
             return await refusal_response(refusal)(scope, receive, send)
-        unread: list[Message] = [{"type": "http.request", "body": body}]
+        call.audited = audited or scope["path"] == "/healthz"
+        unread: list[Message] = [{"type": "http.request", "body": call.body}]
 
         async def receive_again() -> Message:
             return unread.pop() if unread else await receive()
@@ -53,31 +78,41 @@ class Authentication:
         return await self._app(scope, receive_again, send)
 
 
-async def by_key(gateway: Gateway, scope: Scope, body: bytes) -> Principal:
-    token = bearer_token(dict(scope["headers"]).get(b"authorization", b""))
+async def by_key(call: AdminCall, scope: Scope) -> Principal:
+    gateway, token = call.gateway, bearer_token(dict(scope["headers"]).get(b"authorization", b""))
     if not token:
-        raise Refusal(401, "missing_admin_key", "Send the master key as: Authorization: Bearer KEY")
-    metrics_token = gateway.site.settings.metrics_token_file
-    if _matches(token, gateway.master_key) or (
-        scope["path"] == "/metrics" and metrics_token and _matches(token, metrics_token.value)
-    ):
+        raise Refusal(401, "missing_admin_key", "Send an admin token or the master key as: Authorization: Bearer KEY")
+    if _matches(token, gateway.master_key):
         return MASTER
-    raise Refusal(401, "invalid_admin_key", "This is not the master key.")
+    if person := gateway.directory.token_owner(digest(token)):
+        return _person(gateway, person)
+    metrics_token = gateway.site.settings.metrics_token_file
+    if scope["path"] == "/metrics" and metrics_token and _matches(token, metrics_token.value):
+        return _SCRAPER
+    raise Refusal(401, "invalid_admin_key", "This is neither an admin token nor the master key.")
 
 
-async def by_login(gateway: Gateway, logins: Logins, scope: Scope, body: bytes) -> Principal:
-    cluster = gateway.site.settings.slurm
+async def by_login(logins: Logins, call: AdminCall, scope: Scope) -> Principal:
+    cluster = call.gateway.site.settings.slurm
     if cluster is None:
         raise Refusal(401, "no_slurm", "This gateway takes no Slurm logins. Ask its operator for a key.")
     if not scope["path"].startswith("/admin/"):
         raise Refusal(401, "missing_api_key", "This route takes a key, which `llmflow key create` gives you.")
     scheme, _, credential = dict(scope["headers"])[b"authorization"].partition(b" ")
     if scheme == MUNGE.encode():
-        target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"]))).decode("latin-1")
-        person = await logins.by_munge(credential, purpose(scope["method"], target, body), cluster.munge_socket)
+        person = await logins.by_munge(
+            credential, purpose(scope["method"], call.target, call.body), cluster.munge_socket
+        )
     else:
         person = await logins.by_uid(scope["peer_uid"])
-    return Principal(person, operator=person in (*cluster.operators, own_user()))
+    operates = [Grant("operator", None, "slurm")] * (person in (*cluster.operators, own_user()))
+    return Principal(person, (*_person(call.gateway, person).grants, *operates))
+
+
+def _person(gateway: Gateway, person: str) -> Principal:
+    if gateway.directory.is_disabled(person):
+        raise Refusal(403, "disabled", f"{person} is disabled in llmflow. Ask its admin.")
+    return gateway.directory.principal(person, gateway.site.accounts)
 
 
 def _matches(token: bytes, secret: str) -> bool:

@@ -1,46 +1,31 @@
-"""Who may call a route. One that does not say is the master key's alone."""
+"""The first gate of every route. A route that says nothing of its callers is for proxy admins alone."""
 
 from collections.abc import Callable
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import TypeVar
 
-from fastapi import Depends, Request
+from fastapi import Request
 
-from llmflow.errors import Refusal
+from llmflow.admin.calls import Call
+from llmflow.identity.roles import Action
 
-Audience = Literal["anyone", "people", "operators", "master"]
 Endpoint = TypeVar("Endpoint")
 
 
-class Principal(NamedTuple):
-    person: str | None  # None for the master key
-    operator: bool
-
-
-MASTER = Principal(None, operator=True)
-
-
-def open_to(audience: Audience) -> Callable[[Endpoint], Endpoint]:
-    """A route that is open to people shows and changes only what is the caller's own."""
+def needs(action: Action | None) -> Callable[[Endpoint], Endpoint]:
+    """An action that the caller must be allowed everywhere."""
 
     def mark(endpoint: Endpoint) -> Endpoint:
-        endpoint.audience = audience  # type: ignore[attr-defined]
+        endpoint.needs = action  # type: ignore[attr-defined]
         return endpoint
 
     return mark
 
 
-async def authorize(request: Request) -> None:
-    audience: Audience = getattr(request.scope["endpoint"], "audience", "master")
-    if audience == "anyone" or (principal := await _principal(request)) is MASTER or audience == "people":
-        return
-    if audience == "master":
-        raise Refusal(403, "forbidden", "This takes the master key. On the gateway's host, give the command -c FILE.")
-    if not principal.operator:
-        raise Refusal(403, "forbidden", f"{principal.person} is not among the operators in the slurm block.")
+def scoped(endpoint: Endpoint) -> Endpoint:
+    """The route asks about each account itself, and shows only what the caller may see."""
+    return needs(None)(endpoint)
 
 
-async def _principal(request: Request) -> Principal:
-    return request.scope["principal"]  # type: ignore[no-any-return]
-
-
-Caller = Annotated[Principal, Depends(_principal)]
+async def authorize(request: Request, call: Call) -> None:
+    if action := getattr(request.scope["endpoint"], "needs", Action.ADMINISTER):
+        call.principal.require(action)

@@ -1,173 +1,186 @@
 """Routes for API keys."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Path, Query
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi import APIRouter, Query
+from pydantic import AwareDatetime, Field
 
-from llmflow.admin.authorization import Caller, open_to
+from llmflow.admin import key_access
+from llmflow.admin.authorization import scoped
+from llmflow.admin.calls import Call, Slurm
+from llmflow.admin.key_access import KeyInfo, KeyWithSecret, describe
+from llmflow.admin.shapes import Body, DurationText, Label, ModelList, Page, Paging, Person, own_names
 from llmflow.cluster.job_keys import confirm_job
 from llmflow.cluster.reading import source_of
 from llmflow.cluster.sources.source import Job
 from llmflow.cluster.supervisor import Supervisor
+from llmflow.config.access import Tag
 from llmflow.config.settings import RequestClass
-from llmflow.config.values import matching
 from llmflow.errors import Refusal
-from llmflow.fairshare.accounts import SLURM, Account, AccountTree
-from llmflow.gateway.core import Gateway
+from llmflow.fairshare.accounts import Account
+from llmflow.gateway.callers import MAX_TAGS
 from llmflow.identity import keys
+from llmflow.identity.roles import Action
 from llmflow.store.database import Connection
 
-TIMEOUT = 10
-MAX_OWN_KEYS = 1000  # that a person makes for themselves, and again for each job
+MAX_OWN_KEYS = 1000  # that a member makes for themselves, and again for each job
 
-Person = Annotated[str, matching(r"\w[\w.@+-]{0,127}", "1 to 128 letters, digits and _ . @ + -")]
-Label = Annotated[str, matching(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{0,128}", "one line of 128 characters at most")]
+router = APIRouter(prefix="/admin/keys")
 
 
-class NewKey(BaseModel):
+class KeySettings(Body):
+    name: Label = ""
+    request_class: RequestClass = Field("interactive", alias="class")
+    expires_at: Annotated[AwareDatetime, Field(strict=False)] | None = None
+    expires_in: DurationText | None = None
+    models: ModelList = []
+    tags: Annotated[list[Tag], Field(max_length=MAX_TAGS)] = []
+    front_end: bool = Field(False, description="It may name the end user of each request. For proxy admins to set.")
+
+
+class NewKey(KeySettings):
     """A key is charged to an org, to a team, to a project of a team, or to a Slurm account."""
-
-    model_config = ConfigDict(strict=True, extra="forbid")
 
     org: Label | None = None
     team: Label | None = None
     project: Label | None = None
     account: Label | None = Field(None, description="Its name in Slurm. The user's default, if nothing else is named.")
     job: int | None = Field(None, ge=1, lt=1 << 32, description="A running job of the user's, to follow and end with.")
-    user: Person | None = Field(None, description="Its owner. Without one, the account alone owns it.")
-    name: Label = ""
-    request_class: RequestClass = Field("interactive", alias="class")
-
-
-class KeyInfo(BaseModel):
-    id: str
-    org: str | None
-    team: str | None
-    project: str | None
-    user: str | None
-    job: int | None
-    name: str
-    request_class: RequestClass = Field(serialization_alias="class")
-    created_at: datetime
-    revoked_at: datetime | None
-
-
-class CreatedKey(KeyInfo):
-    key: str = Field(description="The secret. It is shown only this once.")
-
-
-class KeyPage(BaseModel):
-    keys: list[KeyInfo]
-    next: str | None = Field(description="Give it as `after` to get the next page.")
-
-
-def _describe(key: keys.Key, accounts: AccountTree) -> KeyInfo:
-    account = accounts.resolve(key.account)
-    kind, _, name = (account.id if account else key.account).partition(":")
-    team, _, project = name.partition("/") if kind != "org" else ("", "", "")
-    return KeyInfo(
-        id=key.id,
-        org=account.org if account else None if team else name,
-        team=team or None,
-        project=project or None,
-        user=key.person,
-        job=key.job_id,
-        name=key.name,
-        request_class=key.request_class,
-        created_at=key.created_at,
-        revoked_at=key.revoked_at,
+    user: Person | None = Field(
+        None, description="Its owner. Left out, that is a caller who is a member or names no team."
     )
 
 
-def _own(caller: Caller, user: str | None) -> str | None:
-    if caller.person and user not in (None, caller.person):
-        raise Refusal(403, "forbidden", f"You are {caller.person}, and may manage only your own keys.")
-    return caller.person or user
+class Keys(Page):
+    keys: list[KeyInfo]
 
 
-def _account(wanted: NewKey, person: str | None, job: Job | None, accounts: AccountTree) -> Account:
-    named = wanted.org or wanted.team or wanted.project
-    if named and (wanted.account or job):
-        raise Refusal(400, "invalid_request", "Name a Slurm account or a job, or else an org, team or project.")
-    if job and (wanted.account or job.account).lower() != job.account:
-        raise Refusal(400, "invalid_request", f"A job's key is charged to the job's account, {job.account}.")
-    if job or wanted.account or (person and accounts.mirrored and not named):
-        return accounts.find_slurm(job.account if job else wanted.account, person)
-    return accounts.find(wanted.org, wanted.team, wanted.project)
+def _values(call: Call, settings: KeySettings, names: set[str]) -> dict[str, Any]:
+    values = {name: getattr(settings, name) for name in names & KeySettings.model_fields.keys()}
+    if "models" in values:
+        values["models"] = own_names(settings.models, call.gateway)
+    if life := values.pop("expires_in", None):
+        values["expires_at"] = datetime.now(UTC) + timedelta(seconds=life)
+    if settings.expires_at and (life or not datetime.now(UTC) < settings.expires_at < datetime(3000, 1, 1, tzinfo=UTC)):
+        raise Refusal(400, "invalid_request", "expires_at must be in the future, and not be given with expires_in.")
+    return values
 
 
-def router(gateway: Gateway, slurm: Supervisor) -> APIRouter:
-    routes = APIRouter(prefix="/admin/keys")
+async def _job(call: Call, job_id: int | None, person: str | None, slurm: Supervisor) -> Job | None:
+    if job_id is None:
+        return None
+    cluster = call.gateway.site.settings.slurm
+    if not (cluster and cluster.mirror and person):
+        raise Refusal(400, "invalid_request", "A job's key needs a user, and a gateway that mirrors Slurm's accounts.")
+    if person != call.principal.person:
+        call.principal.require(Action.ADMINISTER)
+    return await confirm_job(job_id, person, source_of(cluster), slurm.reader)
 
-    @routes.post("", status_code=201)
-    @open_to("people")
-    async def create_key(wanted: NewKey, caller: Caller) -> CreatedKey:
-        """Create a key. A person gets one for a Slurm account of their own."""
-        person, cluster, job = _own(caller, wanted.user), gateway.site.settings.slurm, None
-        if caller.person or wanted.job:
-            if not (cluster and cluster.mirror and person):
-                raise Refusal(
-                    403, "no_mirror", "This gateway does not follow Slurm's accounts. Ask its operator for a key."
-                )
-            job = await confirm_job(wanted.job, person, source_of(cluster), slurm.reader) if wanted.job else None
-        account = _account(wanted, person, job, gateway.site.accounts)
-        account.check_use(person, as_member=bool(caller.person or job))
 
-        def create(connection: Connection) -> tuple[keys.Key, str]:
-            if caller.person and keys.count_live_keys(caller.person, wanted.job, connection) >= MAX_OWN_KEYS:
-                raise Refusal(409, "too_many_keys", f"You have {MAX_OWN_KEYS} keys. Revoke those that you do not use.")
-            return keys.create_key(
-                connection,
-                account=account.reference(person),
-                person=person,
-                name=wanted.name,
-                request_class=wanted.request_class,
-                job_id=wanted.job,
-                job_ends_at=datetime.fromtimestamp(job.end, UTC) if job and job.end else None,
-            )
+def _slurm_account(call: Call, name: str | None, person: str | None, action: Action) -> Account:
+    tree = call.gateway.site.accounts
+    account = tree.mirrored.get((name or tree.default_accounts.get(person or "", "")).lower())
+    if account and call.principal.may(action, account):
+        return account
+    own = [one.name for one in tree.slurm_accounts_of(call.principal.person) if one.serves(call.principal.person)]
+    remedy = f"Choose with -A among: {', '.join(own)}." if own else "A new association appears within minutes."
+    if not tree.mirrored:
+        raise Refusal(400, "missing_account", "Name an org, a team, or a team and one of its projects.")
+    if name and call.principal.may(Action.SEE):
+        raise Refusal(404, "account_not_found", f'llmflow has no Slurm account "{name}".')
+    problem = f"is not in the Slurm account {name}" if name else "has no default account in llmflow"
+    raise Refusal(403, "not_a_member", f"{person or 'The caller'} {problem}. {remedy}")
 
-        key, secret = await gateway.database.run(create, TIMEOUT)
-        if job:
-            slurm.job_keys.add(key)
-        return CreatedKey(**dict(_describe(key, gateway.site.accounts)), key=secret)
 
-    @routes.get("")
-    @open_to("people")
-    async def list_keys(
-        caller: Caller,
-        org: Label | None = None,
-        team: Label | None = None,
-        project: Label | None = None,
-        account: Label | None = None,
-        user: Person | None = None,
-        live: Annotated[bool, Query(description="Leave out the revoked.")] = False,
-        after: Label = "",
-        limit: Annotated[int, Query(ge=1, le=1000)] = 1000,
-    ) -> KeyPage:
-        """List keys, without their secrets. An account's listing includes the accounts below it."""
-        accounts, person, within = gateway.site.accounts, _own(caller, user), None
-        if account or org or team or project:
-            below = list(
-                (accounts.find_slurm(account, person) if account else accounts.find(org, team, project)).walk()
-            )
-            within = [one.id for one in below] + [SLURM + one.name for one in below if one.mirrored]
-        query = partial(keys.list_keys, accounts=within, person=person, live=live, after=after, limit=limit)
-        found = await gateway.database.run(query, TIMEOUT)
-        return KeyPage(
-            keys=[_describe(key, accounts) for key in found],
-            next=found[-1].id if len(found) == limit else None,
+@router.post("", status_code=201)
+@scoped
+async def create_key(call: Call, wanted: NewKey, slurm: Slurm) -> KeyWithSecret:
+    """Create a key: a member for themselves, an admin also for the account alone or for one of its people."""
+    caller, named = call.principal, wanted.org or wanted.team or wanted.project
+    person = wanted.user if "user" in wanted.model_fields_set else caller.person
+    job = await _job(call, wanted.job, person, slurm)
+    if (named and (wanted.account or job)) or (job and (wanted.account or job.account).lower() != job.account):
+        raise Refusal(400, "invalid_request", "Name one account. A job's key is charged to the job's own.")
+    if named:
+        account = call.account(Action.USE, wanted.org, wanted.team, wanted.project)
+    else:
+        account = _slurm_account(call, job.account if job else wanted.account, person, Action.USE)
+    manages = caller.may(Action.MANAGE, account)
+    if named and manages and "user" not in wanted.model_fields_set:
+        person = None
+    if person is None:
+        caller.require(Action.MANAGE, account)
+    key_access.check_may_hold(call, person, account, wanted.front_end)
+    # In a mirrored account a person's key takes an association, unless a proxy admin makes them a guest there.
+    guest = caller.may(Action.ADMINISTER) or (person and call.gateway.principal(person).is_guest_of(account))
+    account.check_use(person, as_member=bool(job or (account.mirrored and person and not guest)))
+    if call.gateway.directory.is_closed(account) or call.gateway.directory.is_disabled(person):
+        raise Refusal(409, "disabled", f"{account}, or the key's user, is disabled.")
+    key_id, values = keys.new_id(), _values(call, wanted, set(KeySettings.model_fields))
+    values |= {"account": account.reference(person), "person": person, "job_id": wanted.job}
+    values["job_ends_at"] = datetime.fromtimestamp(job.end, UTC) if job and job.end else None
+
+    def create(_: keys.Key | None, connection: Connection) -> tuple[keys.Key, str]:
+        if person and not manages and keys.count_live_keys(person, wanted.job, connection) >= MAX_OWN_KEYS:
+            raise Refusal(409, "too_many_keys", f"You have {MAX_OWN_KEYS} keys. Revoke those that you do not use.")
+        return keys.create_key(connection, key_id, **values)
+
+    key, secret = await call.change_key(key_id, create)
+    if job:
+        slurm.job_keys.add(key)
+    return KeyWithSecret(**dict(describe(key, call.gateway.site.accounts)), key=secret)
+
+
+def readable_keys(call: Call) -> keys.KeyFilter:
+    caller, orgs = call.principal, call.gateway.site.accounts.orgs
+    if caller.may(Action.READ_KEYS):
+        return keys.KeyFilter(None, None)
+    return keys.KeyFilter(
+        [name for one in caller.accounts(Action.READ_KEYS, orgs) for name in one.references], caller.person
+    )
+
+
+@router.get("")
+@scoped
+async def list_keys(
+    call: Call,
+    paging: Paging,
+    org: Label | None = None,
+    team: Label | None = None,
+    project: Label | None = None,
+    account: Label | None = None,
+    user: Person | None = None,
+    live: Annotated[bool, Query(description="Leave out the revoked.")] = False,
+) -> Keys:
+    """List keys, without their secrets. An account's listing includes the accounts below it."""
+    wanted, tree = readable_keys(call), call.gateway.site.accounts
+    wanted.person, wanted.live = user, live
+    if account or org or team or project:
+        top = (
+            _slurm_account(call, account, call.principal.person, Action.SEE)
+            if account
+            else call.account(Action.SEE, org, team, project)
         )
+        wanted.accounts = [reference for below in top.walk() for reference in below.references]
+    found = await call.read(partial(keys.list_keys, wanted, *paging))
+    return Keys(keys=[describe(key, tree) for key in found], next=found[-1].id if len(found) == paging.limit else None)
 
-    @routes.delete("/{key_id}")
-    @open_to("people")
-    async def revoke_key(key_id: Annotated[Label, Path()], caller: Caller) -> KeyInfo:
-        """Revoke a key, at once. Its requests that are under way finish."""
-        key = await gateway.database.run(partial(keys.find_key, key_id), TIMEOUT)
-        if key is None or caller.person not in (None, key.person):
-            raise Refusal(404, "key_not_found", "No key has this id. The list of keys gives their ids.")
-        return _describe(await gateway.keyring.revoke(key_id) or key, gateway.site.accounts)
 
-    return routes
+@router.patch("/{key_id}")
+@scoped
+async def change_key(call: Call, key_id: Label, wanted: KeySettings) -> KeyInfo:
+    """Change the settings that are given. For the account's admins, since an owner could lift their limits."""
+    key, _ = await key_access.find(call, key_id, Action.MANAGE, or_owner=False)
+    if wanted.front_end or key.front_end:
+        call.principal.require(Action.ADMINISTER)
+    return await key_access.update(call, key, **_values(call, wanted, wanted.model_fields_set))
+
+
+@router.delete("/{key_id}")
+@scoped
+async def revoke_key(call: Call, key_id: Label) -> KeyInfo:
+    """Revoke a key, at once. Its requests that are under way finish."""
+    key, _ = await key_access.find(call, key_id, Action.MANAGE, or_owner=True)
+    return await key_access.update(call, key, **{} if key.revoked_at else {"revoked_at": datetime.now(UTC)})

@@ -8,8 +8,10 @@ import click
 from llmflow.errors import OperatorError, Refusal
 
 _MODULES = {
+    "account": "account",
     "audit": "audit",
     "check-config": "serve",
+    "completion": "completion",
     "demo": "demo",
     "doctor": "doctor",
     "env": "env",
@@ -17,12 +19,15 @@ _MODULES = {
     "init": "init",
     "key": "key",
     "models": "models",
+    "role": "role",
     "scale": "models",
     "serve": "serve",
     "share": "share",
     "simulate": "simulate",
     "slurm": "slurm",
     "usage": "usage",
+    "user": "user",
+    "whoami": "role",
 }
 
 

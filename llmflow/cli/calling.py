@@ -1,9 +1,10 @@
-"""Calls the running gateway's API: with the master key when there is a configuration, or else by the caller's login.
+"""Calls the running gateway's API: with the master key if there is a configuration, else by a token or by login.
 
 It uses http.client, since importing httpx would take most of the time that these commands have.
 """
 
 import json
+import os
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from http.client import HTTPConnection
 
 TIMEOUT = 180
+TOKEN_VARIABLE, URL_VARIABLE = "LLMFLOW_TOKEN_FILE", "LLMFLOW_ADMIN_URL"
 
 
 class Unreachable(OperatorError):
@@ -30,6 +32,8 @@ def call_gateway(
     """Raises `Refusal` with the gateway's own words, or `OperatorError`."""
     target = f"{path}?{urlencode(query)}" if query else path
     content = b"" if body is None else json.dumps(body).encode()
+    if config is None and (token_file := os.environ.get(TOKEN_VARIABLE)):
+        return _call_by_token(Path(token_file), method, target, content)
     if config is None and (client := find_client_file()):
         return call_by_login(client, method, target, content)
     return _call_by_master_key(config, method, target, content)
@@ -37,6 +41,18 @@ def call_gateway(
 
 def call_with_key(client: ClientFile, key: str, path: str) -> Any:
     return _exchange(_connect(client), f"Bearer {key}", "GET", path, b"")
+
+
+def _call_by_token(token_file: Path, method: str, target: str, content: bytes) -> Any:
+    if not (url := os.environ.get(URL_VARIABLE)):
+        raise OperatorError(f"With {TOKEN_VARIABLE}, set {URL_VARIABLE} to the gateway's admin_listen, as a URL.")
+    try:
+        token = token_file.read_text(encoding="utf-8-sig").strip()
+    except (OSError, ValueError):
+        token = ""
+    if not (token and token.isprintable()):
+        raise OperatorError(f"{TOKEN_VARIABLE} must name a readable file that holds an admin token, and nothing else.")
+    return _exchange(_connect(ClientFile(url, "")), f"Bearer {token}", method, target, content)
 
 
 def _call_by_master_key(config: Path | None, method: str, target: str, content: bytes) -> Any:

@@ -15,11 +15,20 @@ _FIGURES = ["requests", "prompt_tokens", "cached_tokens", "completion_tokens", "
 @config_option
 @click.option("--from", "start", metavar="DATE", help="The first day, in UTC.  [default: the month's first]")
 @click.option("--to", "end", metavar="DATE", help="The day after the last.  [default: next month's first]")
-@click.option("--group-by", default="org,team,project,model", show_default=True, help="Also: key, job, class, day.")
+@click.option(
+    "--group-by", default="org,team,project,model", show_default=True, help="Also: user, key, job, tag, class, day."
+)
+@click.option("--all", "everyone", is_flag=True, help="Also the usage of the accounts that you administer.")
 @parsable2_option
 @json_option
 def usage(
-    config: Path | None, start: str | None, end: str | None, group_by: str, parsable2: bool, as_json_text: bool
+    config: Path | None,
+    start: str | None,
+    end: str | None,
+    group_by: str,
+    everyone: bool,
+    parsable2: bool,
+    as_json_text: bool,
 ) -> None:
     """Show what you have used, or with -c what everyone has.
 
@@ -29,6 +38,7 @@ def usage(
     from llmflow.tables import as_parsable2, as_table
 
     query = {name: value for name, value in (("from", start), ("to", end), ("group_by", group_by)) if value is not None}
+    query["own"] = str(not everyone)
     spend = call_gateway(config, "GET", "/admin/spend", query=query)
     columns = [*spend["group_by"], *_FIGURES]
     if as_json_text:

@@ -1,7 +1,7 @@
 """From Slurm's associations to the mirror, and the difference between two mirrors. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from llmflow.cluster.sources.source import PARENT_SHARE, Association, SlurmError
@@ -11,7 +11,9 @@ from llmflow.fairshare.accounts import Share
 ALWAYS_ALLOWED = 3  # removals, however small the tree
 
 
-def build_mirror(associations: Collection[Association], cluster: str | None) -> Mirror:
+def build_mirror(
+    associations: Collection[Association], cluster: str | None, coordinators: Mapping[str, set[str]] | None = None
+) -> Mirror:
     clusters = sorted({one.cluster for one in associations})
     if clusters and (cluster not in clusters if cluster else len(clusters) > 1):
         raise SlurmError(f'slurmdbd serves {", ".join(clusters)}. Name one in the slurm block: cluster = "NAME"')
@@ -31,6 +33,7 @@ def build_mirror(associations: Collection[Association], cluster: str | None) -> 
     lines = {name: list(_ancestry(name, own)) for name in own}
     for name, account in mirror.accounts.items():
         account.closed = any(ancestor.no_group_jobs for ancestor in lines[name])
+        account.coordinators = (coordinators or {}).get(name, set())
     for (name, user), by_partition in sorted(memberships.items()):
         account = mirror.accounts[name]
         account.members[user] = _share(max(by_partition, key=lambda one: one.share))
@@ -86,6 +89,7 @@ def _facts(mirror: Mirror) -> Iterator[tuple[str, str]]:
     for name, account in sorted(mirror.accounts.items()):
         if account.parent:
             yield f"account {name}", f"under {account.parent}, {share(account.share)}{', suspended' * account.closed}"
+        yield from ((f"coordinator {user} of {name}", "may manage it") for user in sorted(account.coordinators))
         for user, value in account.members.items():
             default = ", default" * (mirror.default_accounts.get(user) == name)
             yield f"user {user} in {name}", f"{share(value)}{default}{', suspended' * (user in account.suspended)}"

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import httpx
 import trio
 
+from llmflow.audit.events import Event
 from llmflow.cluster.claims import Claim, instance_url, judge
 from llmflow.cluster.polling import Poller
 from llmflow.cluster.sources.source import Listing, SlurmError
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 PROBE_INTERVAL = 2.0
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
     claim: Claim
     upstream: Upstream
@@ -72,7 +73,12 @@ class Discovery:
                 self._doubted_at = trio.current_time()
             if upstream.unhealthy or not upstream.available:
                 self.poller.hurry()
-        self.draining = [member for member in self.draining if member.upstream.running]
+        for member in [member for member in self.draining if not member.upstream.running]:
+            self.draining.remove(member)
+            self.audit("member_removed", job_id=member.claim.job.id)
+
+    def audit(self, action: str, **facts: object) -> None:
+        self._gateway.audit.note(Event("system", f"slurm.{action}", target=self.model, after=facts))
 
     def requests_on(self, job_id: int) -> int:
         everyone = (*self.members.values(), *self.draining)
@@ -99,6 +105,7 @@ class Discovery:
                 self.rejections[reason] += 1
                 message = "Job %d of %r claims %s, and is ignored: its %s is not allowed."
                 log.warning(message, job.id, job.user, self.model, reason)
+                self.audit("job_rejected", job_id=job.id, user=job.user, reason=reason)
 
     def _unfit(self, claim: Claim | None) -> str:
         if claim is None or claim.job.phase != "running" or not claim.port:
@@ -133,6 +140,7 @@ class Discovery:
             upstream = self._gateway.attach(self.model, f"job-{job.id}", url, placement)
             self.members[job.id] = Member(claim, upstream)
             log.info("%s is admitted, with %d slots.", upstream, claim.capacity)
+            self.audit("member_added", **placement._asdict())
 
     async def _probe(self, url: str) -> str:
         """Why it is not ready, if it is not."""
@@ -156,6 +164,7 @@ class Discovery:
 
     def _drain(self, member: Member, reason: str) -> None:
         log.info("%s is draining: %s.", member.upstream, reason)
+        self.audit("member_drained", job_id=member.claim.job.id, reason=reason)
         del self.members[member.claim.job.id]
         self.draining.append(member)
         self._gateway.detach(member.upstream)

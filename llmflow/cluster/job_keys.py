@@ -2,16 +2,19 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 
 import trio
 
+from llmflow.audit.chain import append
+from llmflow.audit.events import Event
 from llmflow.cluster.polling import Poller
 from llmflow.cluster.reading import Reader
 from llmflow.cluster.sources.source import Job, Source
 from llmflow.errors import Refusal
 from llmflow.gateway.core import Gateway
 from llmflow.identity.keys import Key, find_job_keys
-from llmflow.store.database import StoreUnavailable
+from llmflow.store.database import Connection, StoreUnavailable
 
 STORE_TIMEOUT = 30
 
@@ -22,6 +25,13 @@ async def confirm_job(job_id: int, person: str, source: Source, reader: Reader) 
             return job
     message = f"Slurm does not confirm that job {job_id} is yours and is running. Outside a job, unset SLURM_JOB_ID."
     raise Refusal(403, "job_not_confirmed", message)
+
+
+def _revoke(key: Key, connection: Connection) -> None:
+    if connection.execute(
+        "UPDATE api_keys SET revoked_at = now() WHERE id = %s AND revoked_at IS NULL", [key.id]
+    ).rowcount:
+        append([Event("system", "key.ended_with_job", target=key.id, after={"job": key.job_id})], connection)
 
 
 class JobKeys:
@@ -42,7 +52,9 @@ class JobKeys:
             for key, known_at in list(self._keys.items()):
                 if poller.polled_at > known_at or poller.failure:
                     with suppress(StoreUnavailable):
-                        if self._has_ended(key, poller) and await self._gateway.keyring.revoke(key.id):
+                        if self._has_ended(key, poller):
+                            with self._gateway.keyring.changing(key.id):
+                                await self._gateway.database.run(partial(_revoke, key), STORE_TIMEOUT)
                             del self._keys[key]
 
     def _has_ended(self, key: Key, poller: Poller) -> bool:

@@ -8,9 +8,11 @@ from typing import NamedTuple
 import msgspec
 import trio
 
+from llmflow.audit.chain import append
+from llmflow.audit.events import Event
 from llmflow.cluster.accounts import Difference, build_mirror, difference
 from llmflow.cluster.reading import Reader, source_of
-from llmflow.cluster.sources.source import SlurmError, Source
+from llmflow.cluster.sources.source import Source
 from llmflow.config.mirror import Mirror
 from llmflow.errors import OperatorError
 from llmflow.gateway.core import Gateway
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 
 STORE_TIMEOUT = 30
 LOGGED_CHANGES = 20
+CHANGES_IN_AN_ENTRY = 200
 
 
 class Sync(NamedTuple):
@@ -32,12 +35,14 @@ def read_stored_mirror(connection: Connection) -> bytes | None:
     return row["tree"].encode() if row else None
 
 
-def _store_mirror(encoded: bytes, connection: Connection) -> None:
+def _store_mirror(encoded: bytes, changes: list[str], connection: Connection) -> None:
     connection.execute(
         "INSERT INTO slurm_mirror (tree) VALUES (%s)"
         " ON CONFLICT (only_row) DO UPDATE SET tree = excluded.tree, changed_at = now()",
         [encoded.decode()],
     )
+    batches = (changes[start : start + CHANGES_IN_AN_ENTRY] for start in range(0, len(changes), CHANGES_IN_AN_ENTRY))
+    append([Event("system", "slurm.accounts_synced", after=batch) for batch in batches], connection)
 
 
 def decode_mirror(encoded: bytes | None) -> Mirror:
@@ -46,7 +51,7 @@ def decode_mirror(encoded: bytes | None) -> Mirror:
 
 def _compare(source: Source, cluster: str | None, current: bytes | None) -> tuple[bytes, Difference]:
     """All the work on a large tree stays in the child, and crosses as bytes."""
-    mirror = build_mirror(source.associations(), cluster)
+    mirror = build_mirror(source.associations(), cluster, source.coordinators())
     return msgspec.json.encode(mirror), difference(decode_mirror(current), mirror)
 
 
@@ -67,8 +72,8 @@ class Mirroring:
     async def sync(self, dry_run: bool = False, force: bool = False) -> Sync:
         """Raises `OperatorError`, and then nothing has changed."""
         cluster = self._gateway.site.settings.slurm
-        if not (cluster and cluster.mirror):
-            raise SlurmError("Slurm's accounts are not mirrored. Add to the top-level slurm block: mirror {}")
+        assert cluster
+        assert cluster.mirror
         async with self._turn:
             encoded, found = await self._reader.call(_compare, source_of(cluster), cluster.cluster, self._current)
             if found.is_too_large(cluster.mirror.max_removed) and not force:
@@ -84,7 +89,7 @@ class Mirroring:
             return Sync(found.lines, "")
 
     async def _apply(self, encoded: bytes, changes: list[str]) -> None:
-        await self._gateway.database.run(partial(_store_mirror, encoded), STORE_TIMEOUT)
+        await self._gateway.database.run(partial(_store_mirror, encoded, changes), STORE_TIMEOUT)
         self._current = encoded
         self._gateway.follow(decode_mirror(encoded))
         more = f"\n... and {len(changes) - LOGGED_CHANGES} more" * (len(changes) > LOGGED_CHANGES)

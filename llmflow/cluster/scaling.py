@@ -138,7 +138,8 @@ class Scaler:
                     await self._act()
             if (target := self.target) != self._stored:
                 with suppress(StoreUnavailable):
-                    await self._gateway.database.run(partial(store_target, discovery.model, target), STORE_TIMEOUT)
+                    store = partial(store_target, discovery.model, self._stored, target)
+                    await self._gateway.database.run(store, STORE_TIMEOUT)
                     self._stored = target
 
     def _coming(self) -> list[_Life]:
@@ -189,6 +190,7 @@ class Scaler:
             tail = await trio.to_thread.run_sync(submitting.log_tail, path, key.value if key else None)
             message += f" Its log is {path}."
         self.failure = Failure(message, tail)
+        self._discovery.audit("job_failed", message=message)
         if self._launch:
             self._submit_after = trio.current_time() + self._launch.back_off * 2 ** min(self.failures_in_a_row, 6)
         self.failures_in_a_row += 1
@@ -240,6 +242,7 @@ class Scaler:
             await self._fail(str(error))
         else:
             log.info("%s: submitted job %d.", discovery.model, job_id)
+            discovery.audit("job_submitted", job_id=job_id)
             self._lives[job_id] = _Life(trio.current_time(), trio.current_time())
         discovery.poller.hurry()
 
@@ -253,5 +256,6 @@ class Scaler:
                 life.cancel_after = trio.current_time() + CANCEL_AGAIN_AFTER
             else:
                 log.info("%s: cancelled job %d.", self._discovery.model, job_id)
+                self._discovery.audit("job_cancelled", job_id=job_id)
                 life.cancelled = True
             self._discovery.poller.hurry()

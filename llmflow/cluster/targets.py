@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from llmflow.audit.chain import append
+from llmflow.audit.events import Event
 from llmflow.store.database import Connection
 
 
@@ -17,9 +19,11 @@ def read_targets(connection: Connection) -> dict[str, Target]:
     return {row.pop("model"): Target(**row) for row in rows}
 
 
-def store_target(model: str, target: Target, connection: Connection) -> None:
+def store_target(model: str, before: Target, target: Target, connection: Connection) -> None:
     connection.execute(
         "INSERT INTO model_targets VALUES (%s, %s, %s, %s) ON CONFLICT (model) DO UPDATE"
         " SET wanted = excluded.wanted, ceiling = excluded.ceiling, settled = excluded.settled",
         [model, target.wanted, target.ceiling, target.settled],
     )
+    if (before.wanted, before.ceiling) != (target.wanted, target.ceiling):
+        append([Event("system", "slurm.scaled", target=model, before=before, after=target)], connection)

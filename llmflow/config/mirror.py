@@ -10,6 +10,7 @@ class SlurmAccount(msgspec.Struct):
     share: Share
     members: dict[str, Share] = {}
     suspended: set[str] = set()  # of the members
+    coordinators: set[str] = set()
     closed: bool = False  # to everyone
 
 

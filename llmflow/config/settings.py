@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
+from llmflow.config.access import AccessSettings
 from llmflow.config.auditing import AuditingSettings
 from llmflow.config.section import MAX_SLOTS, Part, Positive, Section, Slots
 from llmflow.config.slurm import Cluster, ModelJobs
@@ -50,6 +51,8 @@ class Team(Section):
 
     share: Annotated[float, Field(ge=0, le=1_000_000)] = 1
     """Its weight among its siblings. Each person who works directly in the parent weighs 1."""
+    lab: Name | None = None
+    """A label for reports, which several teams may share. It gives no share and no role."""
     project: dict[Name, "Team"] = {}
 
 
@@ -200,7 +203,7 @@ class Health(Section):
     """An instance that has requests and shows no progress for this long is tested with one token."""
 
 
-class Settings(AuditingSettings):
+class Settings(AccessSettings, AuditingSettings):
     """Attributes outside any block."""
 
     listen: ListenAddress = Address("127.0.0.1", 8080)

@@ -2,12 +2,13 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Collection
 from typing import NamedTuple
 
 from llmflow.config.mirror import Mirror
 from llmflow.config.settings import Org, Settings, Team
 from llmflow.config.slurm import Mirroring
-from llmflow.fairshare.accounts import Account, AccountTree, Share, account_id
+from llmflow.fairshare.accounts import Account, AccountTree, Share, child_id
 from llmflow.fairshare.scheduler import Policy
 
 log = logging.getLogger(__name__)
@@ -20,23 +21,46 @@ class Arena(NamedTuple):
     model: str | None
 
 
-def account_tree(settings: Settings, mirror: Mirror | None = None) -> AccountTree:
+class Made(NamedTuple):
+    """An account that the admin API made."""
+
+    id: str
+    name: str
+    parent: str | None  # a reference
+
+    def add_to(self, tree: AccountTree) -> None:
+        parent = tree.resolve(self.parent) if self.parent else None
+        # The id differs if its parent is gone, or Slurm has moved that to another depth.
+        if self.id not in tree.by_id and child_id(self.name, parent) == self.id:
+            tree.add(self.name, parent)
+
+
+def account_tree(settings: Settings, mirror: Mirror | None = None, made: Collection[Made] = ()) -> AccountTree:
     """The configured accounts, and Slurm's too if they are mirrored. Both may name one account, at one place."""
 
     def add(children: dict[str, Team], parent: Account) -> Account:
         for name, child in children.items():
-            add(child.project, Account(name, parent, child.share))
+            account = Account(name, parent, child.share)
+            account.lab = child.lab or account.lab
+            add(child.project, account)
         return parent
 
     orgs = [add(org.team, Account(name, None, org.share)) for name, org in settings.org.items()]
-    if not (mirror and settings.slurm and settings.slurm.mirror):
-        return AccountTree(orgs)
-    return AccountTree(_Graft(settings, settings.slurm.mirror, mirror, orgs).orgs, mirror.default_accounts)
+    if mirror and settings.slurm and settings.slurm.mirror:
+        tree = AccountTree(_Graft(settings, settings.slurm.mirror, mirror, orgs, made).orgs, mirror.default_accounts)
+    else:
+        tree = AccountTree(orgs)
+    for account in sorted(made, key=lambda one: (["org", "team", "project"].index(one.id.partition(":")[0]), one.id)):
+        account.add_to(tree)
+    return tree
 
 
 class _Graft:
-    def __init__(self, settings: Settings, options: Mirroring, mirror: Mirror, orgs: list[Account]) -> None:
+    def __init__(
+        self, settings: Settings, options: Mirroring, mirror: Mirror, orgs: list[Account], made: Collection[Made]
+    ) -> None:
         self.orgs = orgs
+        self._made = {one.id: one.parent for one in made}
         self._accounts = mirror.accounts
         self._configured = {account.id: account for org in orgs for account in org.walk()}
         self._children: defaultdict[str, list[str]] = defaultdict(list)
@@ -61,10 +85,11 @@ class _Graft:
         return sum(map(self._weight, self._children[name])) + sum(share or 0 for share in account.members.values())
 
     def _add(self, name: str, parent: Account | None, block: Org | Team | None, share: Share) -> None:
-        org, team, *projects = (*parent.names, name) if parent else (name, None)
-        account = self._configured.get(account_id(org, team, "/".join(filter(None, projects))))
-        if account and account.parent is not parent:
-            log.warning("Slurm's account %s is left out, since %s has a team of that name.", name, account.org)
+        account, maker = self._configured.get(child_id(name, parent)), self._made.get(child_id(name, parent))
+        if (account and account.parent is not parent) or (
+            parent and not account and maker and maker not in parent.references
+        ):
+            log.warning("Slurm's account %s is left out, since another organisation has a team of that name.", name)
             return
         if account is None:
             account = Account(name, parent)
@@ -73,7 +98,7 @@ class _Graft:
         if not (block and "share" in block.model_fields_set):
             account.share = share
         mirrored = self._accounts[name]
-        account.mirrored, account.closed = True, mirrored.closed
+        account.mirrored, account.closed, account.coordinators = True, mirrored.closed, mirrored.coordinators
         account.member_shares, account.suspended = mirrored.members, mirrored.suspended
         blocks = block.team if isinstance(block, Org) else block.project if block else {}
         for child in self._children[name]:

@@ -26,7 +26,7 @@ def _text(value: Any, example: str) -> str:
     return value
 
 
-def _duration(value: Any) -> float:
+def parse_duration(value: Any) -> float:
     example = '"30s", "1h30m" or "7d"'
     text = _text(value, example).replace(" ", "")
     if not re.fullmatch(f"(?:{_DURATION_PART})+", text):
@@ -162,7 +162,7 @@ def matching(pattern: str, description: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-Duration = Annotated[float, PlainValidator(_duration)]
+Duration = Annotated[float, PlainValidator(parse_duration)]
 ListenAddress = Annotated[Address, PlainValidator(parse_address)]
 BaseUrl = Annotated[str, PlainValidator(parse_base_url)]
 FilePath = Annotated[Path, PlainValidator(_path)]

@@ -15,6 +15,11 @@ def account_id(org: str | None, team: str | None, project: str | None) -> str:
     return f"project:{team}/{project}" if project else f"team:{team}" if team else f"org:{org}"
 
 
+def child_id(name: str, parent: "Account | None") -> str:
+    org, team, *projects = (*parent.names, name) if parent else (name, "")
+    return account_id(org, team, "/".join(projects))
+
+
 class Account:
     def __init__(
         self,
@@ -29,7 +34,9 @@ class Account:
         self.member_shares = member_shares or {}  # someone who is not listed weighs 1
         self.mirrored = False  # it is also Slurm's account of this name, whose users are `member_shares`
         self.suspended: Collection[str] = ()
+        self.coordinators: Collection[str] = ()
         self.closed = False
+        self.lab: str | None = parent.lab if parent else None
         self.children: list[Account] = []
         self.names: tuple[str, ...] = (*parent.names, name) if parent else (name,)
         self.org = self.names[0]
@@ -42,8 +49,19 @@ class Account:
     def __repr__(self) -> str:
         return "/".join(self.names)
 
+    @property
+    def references(self) -> tuple[str, ...]:
+        """What the store may call it. The first follows a Slurm account wherever it moves."""
+        return (SLURM + self.name, self.id) if self.mirrored else (self.id,)
+
+    def is_within(self, other: "Account") -> bool:
+        return self.names[: len(other.names)] == other.names
+
+    def admits(self, person: str | None) -> bool:
+        return not self.closed and person not in self.suspended
+
     def serves(self, member: str | None) -> bool:
-        return member in self.member_shares and member not in self.suspended and not self.closed
+        return member in self.member_shares and self.admits(member)
 
     def check_use(self, person: str | None, as_member: bool) -> None:
         """Raises `Refusal` if Slurm would refuse a job. A guest, whom Slurm does not know, is no member."""
@@ -51,7 +69,7 @@ class Account:
             raise Refusal(
                 403, "not_a_member", f"{person} is not in the Slurm account {self.name}. Ask its coordinator."
             )
-        if self.closed or person in self.suspended:
+        if not self.admits(person):
             who = "" if self.closed else f"{person} in "
             raise Refusal(
                 403, "suspended", f"Slurm has suspended {who}the account {self.name}. Ask the cluster's admins."
@@ -72,19 +90,24 @@ class AccountTree:
         self.orgs = orgs
         self.by_id = {account.id: account for org in orgs for account in org.walk()}
         self.mirrored = {account.name: account for account in self.by_id.values() if account.mirrored}
-        self._default_accounts = default_accounts or {}
+        self.default_accounts = default_accounts or {}
+        self._of_person: dict[str | None, list[Account]] = {}
+        for account in self.mirrored.values():
+            for person in {*account.member_shares, *account.coordinators}:
+                self._of_person.setdefault(person, []).append(account)
+
+    def add(self, name: str, parent: Account | None) -> None:
+        """A new organisation has no share."""
+        account = Account(name, parent, 1 if parent else 0)
+        self.by_id[account.id] = account
+        if parent is None:
+            self.orgs.append(account)
+
+    def slurm_accounts_of(self, person: str | None) -> list[Account]:
+        return self._of_person.get(person, [])
 
     def resolve(self, reference: str) -> Account | None:
         return self.mirrored.get(reference[len(SLURM) :]) if reference.startswith(SLURM) else self.by_id.get(reference)
-
-    def find_slurm(self, name: str | None, person: str | None) -> Account:
-        """By its name in Slurm, or else the person's default account."""
-        if account := self.mirrored.get((name or self._default_accounts.get(person or "", "")).lower()):
-            return account
-        own = [one.name for one in self.mirrored.values() if person in one.member_shares]
-        problem = f'llmflow has no Slurm account "{name}".' if name else f"{person} has no default account in llmflow."
-        remedy = f"Choose with -A among: {', '.join(own)}." if own else "A new account appears within minutes."
-        raise Refusal(404, "account_not_found", f"{problem} {remedy}")
 
     def find(self, org: str | None, team: str | None, project: str | None) -> Account:
         if not (team or (org and not project)):
@@ -94,7 +117,7 @@ class AccountTree:
         if account is None:
             kind, _, name = wanted.partition(":")
             known = [other.partition(":")[2] for other in self.by_id if other.startswith(kind)]
-            remedy = did_you_mean(name, known) or " Declare it in the configuration, then reload."
+            remedy = did_you_mean(name, known) or " `llmflow account list` shows them."
             raise Refusal(404, "account_not_found", f'There is no {kind} "{name}".{remedy}')
         if org and account.org != org:
             raise Refusal(404, "account_not_found", f'"{team}" is a team of "{account.org}", not of "{org}".')

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from llmflow.fairshare.accounts import Account, AccountTree, Share
@@ -34,10 +34,15 @@ def org_standings(scheduler: Scheduler, accounts: AccountTree, now: float) -> li
     return [survey.standing(org.name, None, 1, scheduler.tree.node(org)) for org in accounts.orgs]
 
 
-def standings(scheduler: Scheduler, accounts: AccountTree, now: float) -> list[Standing]:
+def standings(
+    scheduler: Scheduler,
+    accounts: AccountTree,
+    now: float,
+    is_shown: Callable[[Account, str | None], bool] = lambda *_: True,
+) -> list[Standing]:
     """The whole tree depth first, each account followed by its members."""
     tree = scheduler.tree
-    everyone = list(accounts.by_id.values())
+    everyone = [account for org in accounts.orgs for account in org.walk()]
     for account in everyone:
         for member in account.member_shares:
             tree.leaf(account, member)
@@ -48,12 +53,15 @@ def standings(scheduler: Scheduler, accounts: AccountTree, now: float) -> list[S
     rows = []
     for account in everyone:
         depth = len(account.names)
-        if account.share is None:
+        if not is_shown(account, None):
+            pass
+        elif account.share is None:
             rows.append(Standing(account.name, None, depth, None, None, 0, 0, 0, 0, 0, 0, None, None))
         else:
             rows.append(survey.standing(account.name, None, depth, tree.node(account)))
         for member, leaf in sorted(members[account].items()):
-            rows.append(survey.standing(account.name, member, depth + 1, leaf))
+            if is_shown(account, member):
+                rows.append(survey.standing(account.name, member, depth + 1, leaf))
     return rows
 
 

@@ -3,7 +3,7 @@
 import base64
 import hmac
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
@@ -13,6 +13,7 @@ from llmflow.config.settings import Settings
 from llmflow.dialects.rebuilding import ModelRules
 from llmflow.errors import Refusal
 from llmflow.fairshare.accounts import SLURM, Account, AccountTree, account_id
+from llmflow.identity.account_rules import AccountRow
 from llmflow.identity.directory import Directory
 from llmflow.identity.keyring import MAX_VALID
 from llmflow.identity.keys import Key, member
@@ -32,7 +33,19 @@ _Said = tuple[bytes | None, bytes | None, bytes | None]  # a request's project, 
 
 
 class Caller:
-    __slots__ = ("_series", "account", "batch", "key", "member", "models", "networks", "person", "salt", "tags", "watched")
+    __slots__ = (
+        "_series",
+        "account",
+        "batch",
+        "key",
+        "member",
+        "models",
+        "networks",
+        "person",
+        "salt",
+        "tags",
+        "watched",
+    )
 
     def __init__(self, key: Key, account: Account, person: str | None, tags: tuple[str, ...]) -> None:
         self.key = key
@@ -103,11 +116,8 @@ class Callers:
 
         caller = Caller(key, account, person, self._tags(tags, key))
         # Naming a project never sheds the rules of the key's own account.
-        rules = [key, *self._directory.rows_above(account), *self._directory.rows_above(own)]
-        caller.models = self._models
-        for listed in filter(None, (rule.models for rule in rules)):
-            allowed = {self._models[name].name for name in listed if name in self._models}
-            caller.models = {name: model for name, model in caller.models.items() if model.name in allowed}
+        rules: list[Key | AccountRow] = [key, *self._directory.rows_above(account), *self._directory.rows_above(own)]
+        caller.models = allowed_models(self._models, (rule.models for rule in rules))
         networks = [self._settings.routes.inference.allow, *(list(map(parse_network, rule.cidrs)) for rule in rules)]
         caller.networks = list(filter(None, networks))
         caller.watched = bool(caller.networks or key.expires_at)
@@ -126,11 +136,16 @@ class Callers:
 
     def _project(self, path: str, own: Account, person: str | None) -> Account:
         """By its path in the key's team, or by its name in Slurm. Every refusal is the same."""
-        account = self._accounts.by_id.get(account_id(None, own.team, path)) or self._accounts.mirrored.get(path.lower())
-        if account and account.project and (account is own or (account.is_within(own) and self._may_use(person, account))):
-            if not self._directory.is_closed(account):
+        account = self._accounts.by_id.get(account_id(None, own.team, path)) or self._accounts.mirrored.get(
+            path.lower()
+        )
+        if account and account.project and account.is_within(own):
+            allowed = account is own or self._may_use(person, account)
+            if allowed and not self._directory.is_closed(account):
                 return account
-        raise Refusal(403, "project", "That project is not allowed for this key. Check its name, and that you are in it.")
+        raise Refusal(
+            403, "project", "That project is not allowed for this key. Check its name, and that you are in it."
+        )
 
     def _default_project(self, account: Account, person: str | None) -> Account:
         default = self._settings.attribution.default_project
@@ -149,7 +164,7 @@ class Callers:
                 for grant in grants
                 if grant.account and grant.role in ("member", "team_admin") and grant.account.is_within(own)
             ]
-            places = [place for place in places if not (place.closed or person in place.suspended)]
+            places = [place for place in places if place.admits(person)]
             if places:
                 default = self._accounts.default_accounts.get(person)
                 return person, next((place for place in places if place.name == default), places[0])
@@ -159,7 +174,9 @@ class Callers:
         tags, allowed = set(listed.replace(",", " ").split()), self._settings.tags.allowed
         if len(tags) > MAX_TAGS or not tags <= {*allowed, *key.tags}:
             remedy = f"Choose up to {MAX_TAGS} among: {', '.join(allowed)}." if allowed else "This gateway allows none."
-            raise Refusal(400, "tag_not_allowed", f"{self._settings.tags.header} has a tag that is not allowed. {remedy}")
+            raise Refusal(
+                400, "tag_not_allowed", f"{self._settings.tags.header} has a tag that is not allowed. {remedy}"
+            )
         return tuple(sorted({*tags, *key.tags}))
 
     def _salt(self, caller: Caller) -> bytes:
@@ -173,6 +190,14 @@ class Callers:
         if scope is None:
             return b""
         return base64.urlsafe_b64encode(hmac.digest(self._salt_key, scope.encode(), "sha256")).rstrip(b"=")
+
+
+def allowed_models(models: Mapping[str, ModelRules], lists: Iterable[list[str]]) -> Mapping[str, ModelRules]:
+    """Those that are in every list that is not empty, under all their names."""
+    for listed in filter(None, lists):
+        allowed = {models[name].name for name in listed if name in models}
+        models = {name: model for name, model in models.items() if model.name in allowed}
+    return models
 
 
 def _check_expiry(key: Key) -> None:

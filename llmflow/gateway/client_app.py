@@ -19,6 +19,7 @@ from llmflow.gateway.client_keys import ClientKeys
 from llmflow.gateway.metrics import Tallies
 from llmflow.gateway.path import RequestPath
 from llmflow.identity.keys import Key
+from llmflow.identity.networks import check_networks, client_address
 from llmflow.vouching import MUNGE, PEER
 from llmflow.wire.asgi import call_asgi
 from llmflow.wire.calls import Call
@@ -56,12 +57,14 @@ class ClientApp:
         return self._route(key, call) if key else self._identify_and_route(call)
 
     async def _identify_and_route(self, call: Call) -> None:
-        if call.request.path == b"/healthz":
-            return await self._route(None, call)
+        settings = self._path.site.settings
+        address = client_address(call.peer[0], call.request.fields, settings.trusted_proxies)
         if self.for_logins and call.request.headers.get(b"authorization", b"").partition(b" ")[0] in _LOGIN_SCHEMES:
             return await call_asgi(self.for_logins, call, peer_uid=call.peer_uid)
         try:
-            key = await self._keys.identify(call)
+            probing = call.request.path == b"/healthz"
+            check_networks(address, (settings.routes.healthz if probing else settings.routes.inference).allow)
+            key = None if probing else await self._keys.identify(call, address)
         except Refusal as refusal:
             self._tallies.denied[refusal.code] += 1
             return await call_asgi(refusal_response(refusal), call)
@@ -72,16 +75,16 @@ class ClientApp:
         if key and request.method == b"POST" and (dialect := _DIALECTS.get(request.path)):
             return self._path.serve(dialect, key, call)
         if request.path == b"/healthz":
-            return call_asgi(health_response(self._trouble()), call)
-        return call_asgi(self._ordinary, call, key=key)
+            return self._identify_and_route(call) if key else call_asgi(health_response(self._trouble()), call)
+        return call_asgi(self._ordinary, call, key=key, call=call)
 
     async def _models(self, request: Request) -> Response:
         try:
-            self._path.site.caller(request.scope["key"])
+            models = self._path.site.callers.admit(request.scope["key"], request.scope["call"]).models
         except Refusal as refusal:
             return refusal_response(refusal)
         card = {"object": "model", "created": self._started, "owned_by": "llmflow"}
-        return JSONResponse({"object": "list", "data": [{"id": name, **card} for name in self._path.site.rules]})
+        return JSONResponse({"object": "list", "data": [{"id": name, **card} for name in models]})
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

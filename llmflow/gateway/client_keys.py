@@ -22,7 +22,7 @@ class ClientKeys:
         headers = call.request.headers
         return self._keyring.valid.get(call.memo.get((headers.get(b"authorization"), headers.get(b"x-api-key")), b""))
 
-    async def identify(self, call: Call) -> keys.Key:
+    async def identify(self, call: Call, address: str) -> keys.Key:
         """Raises `Refusal`."""
         shown = authorization, api_key = tuple(map(call.request.headers.get, (b"authorization", b"x-api-key")))
         secret = keys.bearer_token(authorization or b"")
@@ -39,4 +39,4 @@ class ClientKeys:
             message = "Your key cannot be checked at the moment. Try again shortly."
             raise Refusal(503, "store_unavailable", message, retry_after=5) from None
         wrong = Refusal(401, "invalid_api_key", "This key is unknown or revoked. Check it, or ask for a new one.")
-        raise self._failures.refusal(call.peer[0], wrong, trio.current_time())
+        raise self._failures.refusal(address, wrong, trio.current_time())

@@ -13,7 +13,8 @@ from llmflow.dialects.rebuilding import Request
 from llmflow.errors import Refusal
 from llmflow.fairshare.instances import Instance
 from llmflow.fairshare.tickets import Ticket
-from llmflow.gateway.site import Caller, Route
+from llmflow.gateway.callers import Caller
+from llmflow.gateway.site import Route
 from llmflow.gateway.upstreams import Upstream
 from llmflow.ledger.records import Record
 from llmflow.wire.client import Connection

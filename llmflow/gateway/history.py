@@ -14,6 +14,7 @@ from typing import Any
 import trio
 from psycopg.types.json import Jsonb
 
+from llmflow.audit.events import Event
 from llmflow.gateway.site import Site
 from llmflow.store.database import Connection, Database, StoreUnavailable
 
@@ -21,6 +22,7 @@ SAMPLE_INTERVAL, STORE_INTERVAL = 1.0, 60.0
 TIMEOUT = 10
 MAX_UNSTORED = 100_000
 
+_CAPACITY_FIELDS = ("pool", "model", "capacity", "gpus", "shares", "reserved")
 _CAPACITY = """
 INSERT INTO capacity_history (since, until, pool, model, capacity, gpus, shares, reserved)
 VALUES (%s, %s, %s, %s, %s, %s, %s, %s)
@@ -62,7 +64,8 @@ def _store(spans: list[_Span], connection: Connection) -> None:
 
 
 class History:
-    def __init__(self, site: Callable[[], Site], database: Database) -> None:
+    def __init__(self, site: Callable[[], Site], database: Database, audit: Callable[[Event], None]) -> None:
+        self._audit = audit
         self._site = site
         self._database = database
         self._open: dict[tuple[Any, ...], _Span] = {}
@@ -94,6 +97,11 @@ class History:
         for statement, values in _present(self._site()):
             subject = (statement, *values[:2])
             same = subject in earlier and earlier[subject].values == values
+            if statement is _CAPACITY and subject in earlier and not same:
+                before, after = (
+                    dict(zip(_CAPACITY_FIELDS, one, strict=True)) for one in (earlier[subject].values, values)
+                )
+                self._audit(Event("system", "pool.capacity", target=values[0], before=before, after=after))
             self._open[subject] = earlier.pop(subject) if same else _Span(statement, values, now, now)
         if len(self._closed) < MAX_UNSTORED:
             self._closed.update(earlier.values())

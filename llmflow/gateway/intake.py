@@ -1,15 +1,14 @@
 """Reads a request's body within its limit and rebuilds it, in a child process if it is large."""
 
-from collections.abc import Mapping
 from weakref import WeakValueDictionary
 
 import anyio.to_process
 import trio
 
 from llmflow.dialects.dialect import Dialect
-from llmflow.dialects.rebuilding import ModelRules, Request, rebuild
+from llmflow.dialects.rebuilding import Request, rebuild
 from llmflow.errors import Refusal
-from llmflow.gateway.site import Caller
+from llmflow.gateway.callers import Caller
 from llmflow.wire.calls import Call
 
 # The worst body of this size holds the event loop for a few tens of milliseconds; an ordinary one, for one.
@@ -23,10 +22,8 @@ class Intake:
         self._workers = anyio.CapacityLimiter(WORKERS)
         self._large_bodies: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
 
-    async def read(
-        self, dialect: Dialect, call: Call, caller: Caller, models: Mapping[str, ModelRules], limit: int
-    ) -> Request:
-        incoming = call.request
+    async def read(self, dialect: Dialect, call: Call, caller: Caller, limit: int) -> Request:
+        incoming, models = call.request, caller.models
         pieces = incoming.body
         if incoming.complete and len(pieces) == 1 and len(pieces[0]) <= limit:  # it came in one read
             return rebuild(dialect, pieces.pop(), models, caller.salt)

@@ -10,13 +10,14 @@ from llmflow.dialects.rebuilding import Request, find_model
 from llmflow.errors import Refusal
 from llmflow.fairshare.tickets import Lane
 from llmflow.gateway.affinity import prefix_marks
+from llmflow.gateway.callers import Caller
 from llmflow.gateway.exchange import CLIENT_LEFT, Exchange, Reclaimed
 from llmflow.gateway.intake import Intake
 from llmflow.gateway.metrics import Tallies
 from llmflow.gateway.reading import EngineFailure
 from llmflow.gateway.relay import relay
 from llmflow.gateway.reply import KEEP_ALIVE, Answer, Reply
-from llmflow.gateway.site import Caller, Site
+from llmflow.gateway.site import Site
 from llmflow.gateway.upstreams import Upstream
 from llmflow.identity.keys import Key
 from llmflow.ledger.ledger import Ledger
@@ -36,11 +37,11 @@ class RequestPath:
     async def serve(self, dialect: Dialect, key: Key, call: Call) -> None:
         received_at, site, reply = perf_counter(), self.site, Reply(call, dialect)
         try:
-            caller = site.caller(key)
-            request = await self._intake.read(dialect, call, caller, site.rules, site.max_body_bytes)
+            caller = site.callers.admit(key, call)
+            request = await self._intake.read(dialect, call, caller, site.max_body_bytes)
             if site is not self.site:
-                caller = self.site.caller(key)
-                find_model(request.model, self.site.rules)
+                caller = self.site.callers.admit(key, call)
+                find_model(request.model, caller.models)
             exchange = self._admit(dialect, request, caller, call)
             exchange.lane.scheduler.submit(exchange, exchange.arrived_at)
         except Refusal as refusal:

@@ -3,25 +3,22 @@
 A reload builds a new site, which takes over the instances, the requests and the usage of the old one.
 """
 
-import base64
-import hmac
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from llmflow.config import sharing
-from llmflow.config.credentials import cache_salt_key
 from llmflow.config.mirror import Mirror
 from llmflow.config.settings import GPU_HOURS, Model, Settings
 from llmflow.dialects.rebuilding import ModelRules
-from llmflow.errors import Refusal
-from llmflow.fairshare.accounts import SLURM, Account, account_id
+from llmflow.fairshare.accounts import account_id
 from llmflow.fairshare.scheduler import Scheduler
 from llmflow.fairshare.tickets import Lane
 from llmflow.gateway.affinity import Affinity
+from llmflow.gateway.callers import Callers
 from llmflow.gateway.upstreams import Placement, Upstream
-from llmflow.identity.keyring import MAX_VALID
-from llmflow.identity.keys import Key, member
-from llmflow.ledger.records import Prices, Series
+from llmflow.identity.directory import Directory
+from llmflow.identity.keys import member
+from llmflow.ledger.records import Prices
 from llmflow.wire.watch import Watch
 
 
@@ -53,43 +50,25 @@ class Route:
             upstream.lane = self.lane
 
 
-class Caller:
-    """A key, with what the configuration makes of it."""
-
-    __slots__ = ("_series", "account", "batch", "key", "member", "salt")
-
-    def __init__(self, key: Key, account: Account, salt: bytes) -> None:
-        self.key = key
-        self.account = account
-        self.member = member(key.person, key.id)
-        self.salt = salt
-        self.batch = key.request_class == "batch"
-        self._series: dict[tuple[Route, bool], Series] = {}
-
-    def series(self, route: Route, batch: bool) -> Series:
-        series = self._series.get((route, batch))
-        if series is None:
-            account, key, request_class = self.account, self.key, "batch" if batch else "interactive"
-            who = (account.org, account.team, account.project, key.person, key.id)
-            series = self._series[route, batch] = Series(*who, route.name, route.pool, request_class, route.unit)
-        return series
-
-
 class Site:
     def __init__(
-        self, settings: Settings, mirror: Mirror | None, watch: Watch, now: float, previous: "Site | None" = None
+        self,
+        settings: Settings,
+        mirror: Mirror | None,
+        directory: Directory,
+        watch: Watch,
+        now: float,
+        previous: "Site | None" = None,
     ) -> None:
         self.settings = settings
         self.mirror = mirror
         self.limits = settings.limits
         self.max_body_bytes = settings.limits.max_body_bytes
-        self.accounts = sharing.account_tree(settings, mirror)
-        self._salt_key = cache_salt_key(settings).encode()
-        self._callers: dict[str, Caller] = {}
-
+        self.accounts = sharing.account_tree(settings, mirror, directory.made_accounts())
+        self.rules: dict[str, ModelRules] = {}
+        self.callers = Callers(settings, self.accounts, directory, self.rules)
         kept = {(one.model, one.name, one.url): one for one in (previous.upstreams() if previous else ())}
         self.routes: dict[str, Route] = {}
-        self.rules: dict[str, ModelRules] = {}
         for name, model in settings.model.items():
             upstreams = []
             for label, described in model.upstream.items():
@@ -114,19 +93,6 @@ class Site:
     def upstreams(self) -> Iterator[Upstream]:
         return (upstream for route in self.routes.values() for upstream in route.upstreams)
 
-    def caller(self, key: Key) -> Caller:
-        if caller := self._callers.get(key.id):
-            return caller
-        account = self.accounts.resolve(key.account)
-        if account is None:
-            name = key.account.replace(SLURM, "Slurm account ").replace(":", " ", 1)
-            raise Refusal(403, "account_removed", f"This key's {name} no longer exists. Ask for a new key.")
-        account.check_use(key.person, as_member=key.account.startswith(SLURM))
-        if len(self._callers) >= MAX_VALID:
-            del self._callers[next(iter(self._callers))]
-        caller = self._callers[key.id] = Caller(key, account, self._salt(key, account))
-        return caller
-
     def restore_usage(self, rows: Iterable[Mapping[str, Any]], now: float) -> None:
         for row in rows:
             route = self.routes.get(row["model"])
@@ -134,17 +100,6 @@ class Site:
             if route and account:
                 tree = route.lane.scheduler.tree
                 tree.charge(tree.leaf(account, member(row["person"], row["key_id"])), row["slot_seconds"], now)
-
-    def _salt(self, key: Key, account: Account) -> bytes:
-        """Stable for a scope, or nothing would be cached, and unguessable, or a client could borrow another's."""
-        scope = {
-            "org": account_id(account.org, None, None),
-            "team": account_id(account.org, account.team, None),
-            "key": f"key:{key.id}",
-        }.get(self.settings.cache_isolation)
-        if scope is None:
-            return b""
-        return base64.urlsafe_b64encode(hmac.digest(self._salt_key, scope.encode(), "sha256")).rstrip(b"=")
 
     def _schedule(self, arena: sharing.Arena, models: list[str], now: float) -> Scheduler:
         policy = sharing.policy(self.settings, arena, self.accounts)

@@ -28,3 +28,11 @@ def put_account(row: AccountRow, connection: Connection) -> None:
         " = (excluded.name, excluded.parent, excluded.disabled_by, excluded.models, excluded.cidrs)",
         msgspec.structs.astuple(row),
     )
+
+
+def was_ever_used(account_id: str, connection: Connection) -> bool:
+    query = """
+        SELECT FROM api_keys WHERE account = %(id)s UNION ALL SELECT FROM role_bindings WHERE account = %(id)s
+        UNION ALL SELECT FROM usage_series WHERE 'team:' || team = %(id)s LIMIT 1
+    """
+    return bool(connection.execute(query, {"id": account_id}).rowcount)

@@ -7,11 +7,13 @@ valid key works even from a network that is being turned away for its failures.
 
 import logging
 from collections import OrderedDict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import trio
 
-from llmflow.identity.keys import Key, find_revoked_digests, find_valid_keys, revoke_key
+from llmflow.identity.keys import Key, find_revoked_digests, find_valid_keys
 from llmflow.store.database import Database, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,8 @@ class Keyring:
         self._database = database
         self._misses: OrderedDict[bytes, float] = OrderedDict()  # until when
         self._next = _LookUp()
-        self._revocations = 0
+        self._digests: dict[str, set[bytes]] = {}  # those in `valid`, by key
+        self._changed: set[str] = set()  # ids, since the look-up under way began; "" for many
 
     async def look_up(self, digest: bytes) -> Key | None:
         """Raises `StoreUnavailable` rather than guess."""
@@ -57,18 +60,28 @@ class Keyring:
 
     def remember(self, key: Key) -> None:
         self.valid[key.digest] = key
+        self._digests.setdefault(key.id, set()).add(key.digest)
         if len(self.valid) > MAX_VALID:
-            self.valid.popitem(last=False)
+            self._forget(next(iter(self.valid)))
 
-    async def revoke(self, key_id: str) -> Key | None:
-        key = None
+    def _forget(self, digest: bytes) -> None:
+        if key := self.valid.pop(digest, None):
+            self._digests[key.id].discard(digest)
+            if not self._digests[key.id]:
+                del self._digests[key.id]
+
+    @contextmanager
+    def changing(self, key_id: str = "", accounts: Collection[str] = ()) -> Iterator[None]:
+        """Around a change to a key, or to those of some accounts. One that fails may still have committed."""
         try:
-            key = await self._database.run(partial(revoke_key, key_id), TIMEOUT)
-            return key
-        finally:  # a call that failed may still have committed
-            self._revocations += 1
-            for revoked in [key] if key else [other for other in self.valid.values() if other.id == key_id]:
-                self.valid.pop(revoked.digest, None)
+            yield
+        finally:
+            self._changed.add(key_id)
+            references = set(accounts)
+            ids = {key.id for key in self.valid.values() if key.account in references} if references else {key_id}
+            for changed in ids:
+                for digest in self._digests.pop(changed, ()):
+                    self.valid.pop(digest, None)
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -84,9 +97,9 @@ class Keyring:
                 await trio.sleep(PAUSE_BETWEEN_LOOK_UPS)
 
     async def _find(self, digests: set[bytes]) -> dict[bytes, Key]:
-        revocations = None
-        while revocations != self._revocations:  # an answer from before a revocation is out of date
-            revocations = self._revocations
+        keys: list[Key] | None = None
+        while keys is None or not self._changed.isdisjoint({"", *(key.id for key in keys)}):
+            self._changed.clear()  # an answer from before a change is out of date
             keys = await self._database.run(partial(find_valid_keys, list(digests)), TIMEOUT)
         found = {key.digest: key for key in keys}
         for key in keys:
@@ -106,6 +119,6 @@ class Keyring:
                 for start in range(0, len(digests), RECHECK_BATCH):
                     batch = digests[start : start + RECHECK_BATCH]
                     for digest in await self._database.run(partial(find_revoked_digests, batch), TIMEOUT):
-                        self.valid.pop(digest, None)
+                        self._forget(digest)
             except StoreUnavailable as error:
                 log.debug("%s", error)

@@ -83,7 +83,9 @@ def create_key(connection: Connection, key_id: str | None = None, **values: Any)
     """The key, and its secret, which cannot be had again. `values` are fields of `Key`."""
     secret = new_secret()
     values |= {"id": key_id or new_id(), "digest": digest(secret.encode())}
-    [key] = _keys(connection, sql.SQL("INSERT INTO api_keys ({}) VALUES ({}) RETURNING *").format(*_columns(values)), values)
+    [key] = _keys(
+        connection, sql.SQL("INSERT INTO api_keys ({}) VALUES ({}) RETURNING *").format(*_columns(values)), values
+    )
     return key, secret
 
 
@@ -99,9 +101,13 @@ def find_key(key_id: str, connection: Connection) -> Key | None:
 
 def find_valid_keys(digests: list[bytes], connection: Connection) -> list[Key]:
     """Each under the digest that was asked for. They may have expired."""
-    query = "SELECT * FROM api_keys WHERE (digest = ANY(%(all)s) OR previous_digest = ANY(%(all)s)) AND revoked_at IS NULL"
+    query = (
+        "SELECT * FROM api_keys WHERE (digest = ANY(%(all)s) OR previous_digest = ANY(%(all)s)) AND revoked_at IS NULL"
+    )
     found, wanted = _keys(connection, query, {"all": digests}), set(digests)
-    return [key for key in found if key.digest in wanted] + [key.as_previous() for key in found if key.previous_digest in wanted]
+    return [key for key in found if key.digest in wanted] + [
+        key.as_previous() for key in found if key.previous_digest in wanted
+    ]
 
 
 def find_revoked_digests(digests: list[bytes], connection: Connection) -> list[bytes]:

@@ -52,7 +52,9 @@ def read_users(name: str | None, connection: Connection) -> list[User]:
 
 def put_user(name: str, created_by: str | None, disabled: bool | None, connection: Connection) -> None:
     """Creates them if need be. Disabling ends their tokens for good."""
-    connection.execute("INSERT INTO users (name, created_by) VALUES (%s, %s) ON CONFLICT DO NOTHING", [name, created_by])
+    connection.execute(
+        "INSERT INTO users (name, created_by) VALUES (%s, %s) ON CONFLICT DO NOTHING", [name, created_by]
+    )
     if disabled is not None:
         connection.execute("UPDATE users SET disabled = %s WHERE name = %s", [disabled, name])
     if disabled:

@@ -86,6 +86,12 @@ class Principal:
         found = {account.id: account for top in (everything if scopes is None else scopes) for account in top.walk()}
         return (account for account in found.values() if scopes is None or self.may(action, account))
 
+    def is_guest_of(self, account: Account) -> bool:
+        """Whether a proxy admin made them a member there, whatever Slurm says."""
+        return any(
+            one.role == "member" and one.provenance == "proxy_admin" and one.covers(account) for one in self.grants
+        )
+
     def is_placed_in(self, org: str, provenances: tuple[Provenance, ...]) -> bool:
         """Whether they work in that organisation. A role on the organisation itself is authority, not a place."""
         return any(

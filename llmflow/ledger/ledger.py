@@ -14,6 +14,7 @@ import psycopg
 import trio
 
 from llmflow.errors import OperatorError
+from llmflow.ledger.last_use import note_last_use
 from llmflow.ledger.records import Record
 from llmflow.ledger.spool import Spool, decode_lines, encode_line
 from llmflow.ledger.storing import decode_record, store_records
@@ -148,6 +149,7 @@ class Ledger:
                     records.append(decode_record(payload))
             damaged = contents.damaged_lines + len(contents.payloads) - len(records)
             try:
+                note_last_use(records, connection)
                 store_records(records, connection)
                 connection.commit()
             except (psycopg.DataError, OverflowError, ValueError):  # it must not block the segments after it

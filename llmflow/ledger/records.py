@@ -11,7 +11,7 @@ NANO = 10**9
 _MILLION = 10**6
 
 
-class Series(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
+class Series(msgspec.Struct, frozen=True, cache_hash=True, gc=False, omit_defaults=True):
     """What usage is grouped by."""
 
     org: str
@@ -23,6 +23,8 @@ class Series(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     pool: str
     request_class: str = msgspec.field(name="class")
     unit: str
+    lab: str | None = None
+    tags: tuple[str, ...] = ()
 
 
 class Record(msgspec.Struct, gc=False):

@@ -4,12 +4,13 @@ import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from psycopg import sql
 
 from llmflow.config.settings import GPU_HOURS
 from llmflow.errors import Refusal, did_you_mean
+from llmflow.fairshare.accounts import Account
 from llmflow.ledger.records import NANO
 from llmflow.store.database import Connection
 from llmflow.tables import as_csv, as_json, as_parsable2
@@ -22,6 +23,7 @@ TIMEOUT = 60
 
 DIMENSIONS = {
     "org": "org",
+    "lab": "lab",
     "team": "team",
     "project": "project",
     "user": "person",
@@ -31,6 +33,7 @@ DIMENSIONS = {
     "class": "class",
     "day": "day",
     "job": "job_id",
+    "tag": "tag",
 }
 COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 MEASURES = (
@@ -67,11 +70,28 @@ SELECT {groups}, sum(requests) AS requests, sum(unserved) AS unserved, sum(estim
        sum(discarded_us) AS discarded_us, sum(wait_us) AS wait_us
 FROM totals JOIN usage_series ON usage_series.id = totals.series
 LEFT JOIN (SELECT id AS key_id, job_id FROM api_keys) AS keys USING (key_id)
-WHERE %(person)s::text IS NULL OR person = %(person)s
+LEFT JOIN unnest({tags}) AS tag ON true
+WHERE %(everything)s OR person = %(person)s OR org = ANY(%(orgs)s)
+   OR team = ANY(%(teams)s) OR (team || '/' || project || '/') ^@ ANY(%(projects)s)
 GROUP BY {groups}
 ORDER BY {groups}
 LIMIT %(limit)s
 """
+
+
+class Reader(NamedTuple):
+    """Someone who sees their own usage, and that of some accounts with all below them."""
+
+    person: str | None
+    orgs: list[str]
+    teams: list[str]
+    projects: list[str]
+
+    @classmethod
+    def of(cls, person: str | None, accounts: list[Account]) -> "Reader":
+        orgs = [one.org for one in accounts if not one.team]
+        teams = [one.team for one in accounts if one.team and not one.project]
+        return cls(person, orgs, teams, [f"{one.team}/{one.project}/" for one in accounts if one.project])
 
 
 @dataclass(frozen=True)
@@ -80,7 +100,7 @@ class SpendQuery:
     end: datetime  # not included
     group_by: tuple[str, ...]
     max_rows: int = MAX_ROWS
-    person: str | None = None  # everyone, if None
+    reader: Reader | None = None  # None sees everything
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -137,9 +157,11 @@ def read_spend(query: SpendQuery, connection: Connection) -> list[dict[str, Any]
     """One row for each group and unit, with `query.columns`. Fractions are `Decimal`."""
     groups = sql.SQL(", ").join(map(sql.Identifier, [*(DIMENSIONS[name] for name in query.group_by), "unit"]))
     day = sql.SQL("bucket::date" if "day" in query.group_by else "NULL::date")
+    tags = sql.SQL("tags" if "tag" in query.group_by else "'{}'::text[]")  # a request counts under each of its tags
+    reader = (query.reader or Reader.of(None, []))._asdict() | {"everything": query.reader is None}
     found = connection.execute(
-        sql.SQL(_SPEND).format(groups=groups, day=day),
-        {"start": query.start, "end": query.end, "person": query.person, "limit": query.max_rows + 1},
+        sql.SQL(_SPEND).format(groups=groups, day=day, tags=tags),
+        {"start": query.start, "end": query.end, "limit": query.max_rows + 1, **reader},
     ).fetchall()
     if len(found) > query.max_rows:
         message = f"The report has more than {query.max_rows} rows. Group by less, or shorten the period."

@@ -14,8 +14,8 @@ _DAY_US = 86400 * 10**6
 _NEW_ROWS_LOCK = int.from_bytes(b"llmf-use")
 
 _ADD_SERIES = """
-INSERT INTO usage_series (fingerprint, org, team, project, person, key_id, model, pool, class, unit)
-VALUES (%s, %s, %s, %s, %s, %s, %s, %s, %s, %s)
+INSERT INTO usage_series (fingerprint, org, team, project, person, key_id, model, pool, class, unit, lab, tags)
+VALUES (%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s)
 ON CONFLICT DO NOTHING
 """
 _FIND_SERIES = "SELECT fingerprint, id FROM usage_series WHERE fingerprint = ANY(%s)"
@@ -57,7 +57,7 @@ def _number_series(connection: Connection, wanted: set[Series]) -> dict[Series, 
     connection.cursor().executemany(
         _ADD_SERIES,
         [
-            (fingerprint, *msgspec.structs.astuple(series))
+            (fingerprint, *msgspec.structs.astuple(series)[:-1], list(series.tags))
             for fingerprint, series in by_fingerprint.items()
             if series not in numbers
         ],

@@ -14,7 +14,7 @@ from llmflow.wire.calls import Call, ClientGone
 from llmflow.wire.requests import BadRequest
 
 
-async def call_asgi(app: ASGIApp, call: Call, **more_scope: object) -> None:
+async def call_asgi(app: ASGIApp, call: Call, /, **more_scope: object) -> None:
     request = call.request
     scope = {
         "type": "http",

@@ -1,13 +1,11 @@
 """Keys from a Slurm account, by a Unix socket's peer. munge is tested on real Slurm."""
 
 import json
-import re
 import tempfile
 
 import httpx
 import pytest
 
-from llmflow.admin.api import create_api
 from tests.support.gateways import error_code
 from tests.support.lifetimes import until
 from tests.support.slurmrestd import claim, polls, slots
@@ -56,42 +54,67 @@ async def test_a_person_gets_keys_for_their_own_accounts_only(site):
     assert (await site.chat(chosen["key"])).status_code == 200
     for wanted, expected in [
         ({"account": "b_robotics"}, (403, "not_a_member")),
-        ({"team": "b_robotics"}, (403, "not_a_member")),
-        ({"org": "univ_a"}, (403, "not_a_member")),
+        ({"team": "b_robotics"}, (403, "forbidden")),
+        ({"org": "univ_a"}, (403, "forbidden")),
         ({"user": "alice"}, (403, "forbidden")),
-        ({"account": "svc_llm"}, (404, "account_not_found")),
+        ({"account": "svc_llm"}, (403, "not_a_member")),
     ]:
         assert error_code(await site.call("bob", "POST", "/admin/keys", wanted)) == expected
-    assert error_code(await site.call("stranger", "POST", "/admin/keys", {})) == (404, "account_not_found")
+    assert error_code(await site.call("stranger", "POST", "/admin/keys", {})) == (403, "not_a_member")
 
 
 async def test_a_person_sees_and_revokes_only_their_own(site):
     bobs, alices = await own_key(site, "bob"), await own_key(site, "alice")
     for key in (bobs, alices):
         await site.chat(key["key"])
-    assert [key["id"] for key in (await site.call("bob", "GET", "/admin/keys?org=univ_a")).json()["keys"]] == [
-        bobs["id"]
-    ]
+    assert [key["id"] for key in (await site.call("bob", "GET", "/admin/keys")).json()["keys"]] == [bobs["id"]]
     assert [row["user"] for row in (await site.call("bob", "GET", "/admin/spend?group_by=user")).json()["rows"]] == [
         "bob"
     ]
     assert (await site.call("bob", "GET", "/admin/models")).json()["models"][0]["jobs"] is None
-    assert (await site.call("bob", "DELETE", f"/admin/keys/{alices['id']}")).status_code == 404
+    assert (await site.call("bob", "DELETE", f"/admin/keys/{alices['id']}")).status_code == 403
     assert (await site.call("bob", "DELETE", f"/admin/keys/{bobs['id']}")).status_code == 200
     assert [(await site.chat(key["key"])).status_code for key in (bobs, alices)] == [401, 200]
 
 
-async def test_a_login_opens_only_the_routes_that_say_so(site):
-    routes = create_api(site.core, site.app.slurm).openapi()["paths"]
-    calls = [
-        (method.upper(), re.sub("{.*}", "x", path)) for path in routes for method in routes[path] if path != "/healthz"
-    ]
+async def test_a_coordinator_manages_their_subtree_and_nothing_that_follows_a_person(site):
+    bobs = await own_key(site, "bob", account="a_lattice")
+    assert bobs["id"] in (await site.call("alice", "GET", "/admin/keys")).text
+    assert (await own_key(site, "alice", account="a_lattice", user=None))["user"] is None
+    for method, path, body in (
+        ("POST", "/admin/keys", {"account": "a_lattice"}),  # she has no association with it
+        ("POST", "/admin/keys", {"account": "a_lattice", "user": "bob"}),
+        ("POST", f"/admin/keys/{bobs['id']}/rotate", None),
+        ("POST", "/admin/users/bob/tokens", None),
+        ("DELETE", "/admin/users/bob", None),
+        ("PUT", "/admin/users/alice/roles", {"role": "team_admin", "team": "a_physics"}),
+        ("PUT", "/admin/teams/a_biology/models", {"models": []}),
+    ):
+        assert (await site.call("alice", method, path, body)).status_code == 403, path
+    assert (await site.call("alice", "DELETE", f"/admin/keys/{bobs['id']}")).status_code == 200
 
-    async def closed_to(person):
-        return {path for method, path in calls if (await site.call(person, method, path)).status_code in (401, 403)}
 
-    assert await closed_to("carol") == {"/metrics", "/admin/fairshare"}
-    assert await closed_to("bob") == {"/metrics", "/admin/fairshare", "/admin/models/scale", "/admin/slurm/sync"}
+async def test_only_an_associate_can_name_a_mirrored_project_and_a_front_end_only_its_people(site):
+    for person, status in (("bob", 200), ("alice", 403)):
+        key = (await own_key(site, person, account="a_physics"))["key"]
+        assert (await site.chat(key, {"x-llmflow-project": "a_lattice"})).status_code == status
+    front = (await site.admin("POST", "/admin/keys", json={"org": "univ_a", "front_end": True})).json()["key"]
+    assert (await site.chat(front, {"x-llmflow-user": "bob"})).status_code == 200
+    assert error_code(await site.chat(front, {"x-llmflow-user": "dave"})) == (403, "end_user")
+    charged = [(record["team"], record["project"], record["person"]) for record in await site.records()]
+    assert charged == [("a_physics", "a_lattice", "bob"), ("a_physics", None, "bob")]
+
+
+async def test_a_login_has_its_roles_and_no_more(site):
+    for person, status in (("carol", 200), ("bob", 403)):
+        assert (await site.call(person, "POST", "/admin/slurm/sync", {})).status_code == status
+    assert (await site.call("carol", "GET", "/metrics")).status_code == 401
+    assert (await site.call("carol", "GET", "/admin/audit")).status_code == 403
+    await site.admin("PUT", "/admin/users/carol/roles", json={"role": "proxy_viewer"})
+    actions = {entry["action"] for entry in (await site.call("carol", "GET", "/admin/audit")).json()}
+    assert actions >= {"slurm.accounts_synced", "slurm.member_added"}
+    await site.admin("DELETE", "/admin/users/carol")
+    assert error_code(await site.call("carol", "GET", "/admin/whoami")) == (403, "disabled")
     for url in (site.app.url, site.app.admin_url):  # over TCP there is no peer
         for claimed in ("Peer", "Munge MUNGE:--help:"):
             assert (await site.client.get(f"{url}/admin/keys", headers={"authorization": claimed})).status_code == 401

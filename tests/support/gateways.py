@@ -50,7 +50,10 @@ class RunningGateway:
         return next(iter(self.core.site.schedulers.values()))
 
     def reload(self, configuration):
-        self.app.reload(settings_for(self.folder, self._dsn, configuration))
+        self.app.reload(self.settings(configuration))
+
+    def settings(self, configuration):
+        return settings_for(self.folder, self._dsn, configuration)
 
     async def admin(self, method, path, **options):
         headers = {"authorization": f"Bearer {self.core.master_key}"}

@@ -77,6 +77,9 @@ class Slurmrestd:
                 body = {"nodes": [node for node in captured(self.release, "nodes.json") if node["name"] == name]}
             case ["associations"]:
                 body = {"associations": self.associations}
+            case [listing] if listing.startswith("accounts"):
+                asked = version < 40 or "WithCoordinators=true" in listing
+                body = {"accounts": [{"name": "a_physics", "coordinators": [{"name": "alice"}] * asked}]}
             case _:
                 return self._replay("unknown-api-version")
         return b"HTTP/1.1 200 OK\r\nConnection: Close\r\n\r\n" + json.dumps(body).encode()
@@ -87,14 +90,14 @@ class Slurmrestd:
 
 
 @contextmanager
-def open_slurmrestd(release="26.05.5"):
+def open_slurmrestd(release="26.05.5", port=0):
     slurm = Slurmrestd(release)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.wfile.write(slurm.answer(self.path, self.headers))
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
         server.handle_error = lambda *_: None  # a poll that is cancelled hangs up
         slurm.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()

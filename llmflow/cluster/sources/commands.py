@@ -50,6 +50,10 @@ class CommandSource(msgspec.Struct, frozen=True):
         defaults = {(user, account) for user, account in _sacctmgr("user", "User,DefaultAccount")}
         return [parse_association(row, defaults) for row in _sacctmgr("associations", _ASSOCIATION_FIELDS)]
 
+    def coordinators(self) -> dict[str, set[str]]:
+        rows = _sacctmgr("account withcoord", "Account,Coordinators")
+        return {account: set(names.split(",")) for account, names in rows if names}
+
 
 def _squeue(*options: str) -> list[Job]:
     # Slurm escapes nothing, so a job's name could forge a whole line. Nobody can guess this separator, and in the
@@ -89,7 +93,7 @@ def _job(*values: str) -> Job:
 
 
 def _sacctmgr(what: str, fields: str) -> list[list[str]]:
-    lines = run("sacctmgr", "--noheader", "--parsable2", "show", what, f"format={fields}").splitlines()
+    lines = run("sacctmgr", "--noheader", "--parsable2", "show", *what.split(), f"format={fields}").splitlines()
     rows = [line.split("|") for line in lines]
     if any(len(row) != fields.count(",") + 1 for row in rows):
         raise SlurmError(f"sacctmgr's list of {what} has a line that is not {fields}.")

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from llmflow.cluster.programs import own_user
+from llmflow.cluster.sources.commands import CommandSource
 from llmflow.cluster.sources.source import Association, Job, Listing, SlurmError, forbids_cpus, forbids_jobs
 
 
@@ -44,6 +45,9 @@ class LibrarySource(msgspec.Struct, frozen=True):
     def associations(self) -> list[Association]:
         with _pyslurm() as pyslurm:
             return [_association(one) for one in pyslurm.db.Associations.load().values()]
+
+    def coordinators(self) -> dict[str, set[str]]:
+        return CommandSource().coordinators()  # pyslurm does not wrap them
 
     def _all_jobs(self) -> list[Job]:
         with _pyslurm() as pyslurm:

@@ -153,6 +153,15 @@ class _Associations(_Answer):
     associations: list[_Association]
 
 
+class _Named(msgspec.Struct, gc=False):
+    name: str
+    coordinators: "list[_Named] | None" = None
+
+
+class _Accounts(_Answer):
+    accounts: list[_Named]
+
+
 Answer = TypeVar("Answer", bound=_Answer)
 
 
@@ -215,6 +224,14 @@ class RestSource(msgspec.Struct, frozen=True):
         with self._client() as client:
             found = self._get(client, "slurmdb", "associations", _Associations).associations
         return [association.normalised() for association in found]
+
+    def coordinators(self) -> dict[str, set[str]]:
+        with self._client() as client, suppress(_NoSuchRoute):
+            number = int(self._version(client).rpartition(".")[2])
+            query = "?WithCoordinators=true" if number > 40 else "?with_coords=true" if number == 40 else ""
+            accounts = self._get(client, "slurmdb", f"accounts{query}", _Accounts).accounts
+            return {account.name: {one.name for one in account.coordinators or ()} for account in accounts}
+        return {}
 
     def _changes(self, client: httpx.Client, users: Collection[str], earlier: Listing) -> Listing | None:
         """None if reading all the jobs is quicker. A job's user never changes, so a stranger's is read only once."""

@@ -121,3 +121,6 @@ class Source(Protocol):
     def address(self, node: str) -> str: ...
 
     def associations(self) -> list[Association]: ...
+
+    def coordinators(self) -> dict[str, set[str]]:
+        """By account."""
