@@ -40,12 +40,11 @@ class Verdict(msgspec.Struct):
 async def verify(database: Database, trusted: Collection[str], anchors: Sequence[Link] = ()) -> Verdict:
     """Take `anchors` before the call, so that none is newer than the entries that it will see."""
     while True:
-        extent = await database.run(_extent, TIMEOUT)
-        walk = _Walk(extent, trusted, anchors)
+        walk = await database.run(lambda connection: _Walk(_extent(connection), trusted, anchors), TIMEOUT)
         while await database.run(walk.step, TIMEOUT):
             pass
         verdict = walk.finish()
-        if verdict.ok or await database.run(checkpoints.start, TIMEOUT) == extent.start:
+        if verdict.ok or await database.run(checkpoints.start, TIMEOUT) == walk.extent.start:
             return verdict
         # Retention deleted entries from under the walk.
 
@@ -71,7 +70,7 @@ def _extent(connection: Connection) -> _Extent:
 
 class _Walk:
     def __init__(self, extent: _Extent, trusted: Collection[str], anchors: Sequence[Link]) -> None:
-        self._extent = extent
+        self.extent = extent
         self._trusted = trusted
         self._strangers: set[str] = set()
         self._verdict = Verdict(first=extent.first, last=extent.last, anchored=bool(anchors))
@@ -90,7 +89,7 @@ class _Walk:
 
     def step(self, connection: Connection) -> bool:
         after, previous = self._at
-        if not (rows := chain.read_batch(after, self._extent.last or 0, connection)):
+        if not (rows := chain.read_batch(after, self.extent.last or 0, connection)):
             return False
         expected = after + 1
         for seq, entry, digest in rows:
@@ -112,9 +111,9 @@ class _Walk:
 
     def finish(self) -> Verdict:
         verdict, end = self._verdict, self._at.seq
-        if (self._extent.last_checkpoint or 0) > end:
-            verdict.report(f"The log ends at entry {end}, but has a checkpoint at {self._extent.last_checkpoint}.")
-        if self._extent.start and not verdict.entries:
+        if (self.extent.last_checkpoint or 0) > end:
+            verdict.report(f"The log ends at entry {end}, but has a checkpoint at {self.extent.last_checkpoint}.")
+        if self.extent.start and not verdict.entries:
             verdict.report("Every entry is missing, though retention always leaves its own.")
         if self._anchors:
             verdict.report(
@@ -124,7 +123,7 @@ class _Walk:
         return verdict
 
     def _check(self, checkpoint: Checkpoint, hashes: dict[int, bytes]) -> None:
-        if checkpoint == self._extent.start or not self._is_sound(checkpoint):
+        if checkpoint == self.extent.start or not self._is_sound(checkpoint):
             return
         if checkpoint.hash == hashes.get(checkpoint.seq, b"").hex():
             self._verdict.signed, self._verdict.unsigned = checkpoint.seq, 0

@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 
 THREADS = 4
 TIMEOUT = 120
+LISTING_TIMEOUT = 1800  # years of anchors take hundreds of pages
 
 
 class Exports:
@@ -59,10 +60,12 @@ class Exports:
 
     async def keys(self, name: str, prefix: str = "") -> list[str]:
         """Those that start with `prefix`, in order."""
+
+        def listed(target: Target, folder: str) -> list[str]:
+            return sorted(key.removeprefix(folder) for key in target.keys(folder + prefix))
+
         _check(f"{prefix}_")
-        return await self._run(
-            name, lambda target, folder: sorted(key.removeprefix(folder) for key in target.keys(folder + prefix))
-        )
+        return await self._run(name, listed, LISTING_TIMEOUT)
 
     def _export(self, name: str) -> Export:
         exports = self._settings().export
@@ -70,7 +73,7 @@ class Exports:
             raise ExportError(f'There is no export "{name}".{did_you_mean(name, exports) or " Add its block."}')
         return exports[name]
 
-    async def _run(self, name: str, work: Callable[[Target, str], Result]) -> Result:
+    async def _run(self, name: str, work: Callable[[Target, str], Result], timeout: float = TIMEOUT) -> Result:
         export = self._export(name)
 
         def call() -> Result:
@@ -79,9 +82,9 @@ class Exports:
             return work(self._targets[name][1], f"{export.prefix}/" if export.prefix else "")
 
         try:
-            with trio.move_on_after(TIMEOUT):
+            with trio.move_on_after(timeout):
                 return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=self._threads[name])
-            raise ExportError(f'The export "{name}" did not answer in {TIMEOUT} s. Is it down?')
+            raise ExportError(f'The export "{name}" did not answer in {timeout:g} s. Is it down?')
         except ExportError:
             self.failed[name] += 1
             raise

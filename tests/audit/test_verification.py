@@ -1,11 +1,11 @@
 from functools import partial
 
-import msgspec
 import pytest
 import trio
 from psycopg.conninfo import conninfo_to_dict
 
 from llmflow.audit import chain, checkpoints, keys
+from llmflow.audit.verification import Verdict
 from llmflow.errors import Refusal
 from tests.support.audit_logs import anchored, cut_after, edit, rehash
 
@@ -27,18 +27,9 @@ async def write_ten(log):
 async def test_an_intact_log_says_how_far_it_is_signed_and_anchored(log):
     await write_ten(log)
     await log.database.run(partial(chain.append, await log.entries()), 30)
-    assert msgspec.structs.asdict(await log.audit.verify()) == {
-        "ok": True,
-        "first": 1,
-        "last": 20,
-        "entries": 20,
-        "checkpoints": 2,
-        "signed": 10,
-        "unsigned": 10,
-        "anchored": True,
-        "anchor_seq": 10,
-        "problems": [],
-    }
+    assert await log.audit.verify() == Verdict(
+        first=1, last=20, entries=20, checkpoints=2, signed=10, unsigned=10, anchored=True, anchor_seq=10
+    )
 
 
 @pytest.mark.parametrize(
