@@ -1,8 +1,9 @@
 """The audit log on its embedded PostgreSQL: appending, and verifying a million entries."""
 
 import json
-import os
+import re
 import subprocess
+import sys
 import tempfile
 import time
 from functools import partial
@@ -15,7 +16,6 @@ from llmflow.audit.events import Event
 from llmflow.store.embedded import EmbeddedServer
 from llmflow.store.migrate import migrate
 from tests.support.audit_logs import Log, anchored
-from tests.support.processes import LLMFLOW
 
 ENTRIES, ENTRIES_A_CHECKPOINT, SINGLES = 1_000_000, 200, 500
 
@@ -24,15 +24,19 @@ EVENT = Event(
     "admin", "POST /admin/keys", "alice", ("team_admin",), "/admin/keys", 201, "10.0.0.7", "5" * 32, after=_KEY
 )
 
+# getrusage would not do: a child's peak starts at its parent's.
+_WITH_STATUS = "from llmflow.cli import main; main(standalone_mode=False); print(open('/proc/self/status').read())"
+
 
 def verify_command(folder, expected):
     """Its seconds, and the peak of its memory in MB."""
     (folder / "g.hcl").write_text(f'state_dir = "state"\nstore {{ dsn_file = "dsn" }}\n{anchored()}')
-    started_at, command = time.perf_counter(), [*LLMFLOW, "audit", "verify", "--json", "-c", folder / "g.hcl"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        verdict, usage = json.load(process.stdout), os.wait4(process.pid, 0)[2]
+    command = [sys.executable, "-c", _WITH_STATUS, "audit", "verify", "--json", "-c", folder / "g.hcl"]
+    started_at = time.perf_counter()
+    printed, _, status = subprocess.check_output(command, text=True).partition("\n")
+    verdict = json.loads(printed)
     assert (verdict["ok"], verdict["entries"], verdict["anchor_seq"]) == (True, expected, expected), verdict
-    return time.perf_counter() - started_at, usage.ru_maxrss / 1024
+    return time.perf_counter() - started_at, int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
 
 
 async def loop_delays_during(work):
