@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from llmflow.config.section import Part, Section, Slots
-from llmflow.config.values import BaseUrl, Duration, FilePath, matching
+from llmflow.config.values import BaseUrl, Duration, FilePath, RenewedSecretFile, matching
 
 MAX_JOBS = 1000
 
@@ -18,7 +18,7 @@ class SlurmAccess(Section):
     """How Slurm is read: from slurmrestd, with squeue and sacctmgr, or with the `pyslurm` extra."""
     url: BaseUrl | None = None
     """Where slurmrestd listens."""
-    token_file: FilePath | None = None
+    token_file: RenewedSecretFile | None = None
     """Its JWT, as `scontrol token` prints it. The file is read for each call."""
     user_name: SlurmName | None = None
     """The token's user. Read from the token when left out."""

@@ -84,8 +84,6 @@ def _token(source: RestSource) -> Findings:
         when = time.strftime("%F %R", time.localtime(expires))
         text = f"Slurm's token {'expires' if days > 0 else 'expired'} at {when}."
         yield _judged("token", days > 7, text, f"{text} {fix}", "warning" if days > 0 else "problem")
-    if source.token_file.stat().st_mode & 0o004:
-        yield Finding("problem", "token", f"Everyone can read Slurm's token. Run: chmod 600 {source.token_file}")
 
 
 def _private_data(source: Source) -> Findings:

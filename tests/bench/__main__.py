@@ -6,7 +6,7 @@ import importlib
 from llmflow.service import raise_open_file_limit
 from llmflow.tables import as_table
 
-PARTS = ["speed", "bodies", "ledger", "audit", "guarantee", "shares", "decisions", "affinity", "vllm"]
+PARTS = ["speed", "bodies", "ledger", "admin", "audit", "polls", "guarantee", "shares", "decisions", "affinity", "vllm"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)

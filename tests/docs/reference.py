@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import tempfile
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -10,6 +11,7 @@ import click
 import trio
 
 from llmflow.admin.api import create_api
+from llmflow.audit.metrics import AuditCollector
 from llmflow.cli import main
 from llmflow.cluster.metrics import SlurmCollector
 from llmflow.cluster.supervisor import Supervisor
@@ -77,7 +79,11 @@ def metrics():
     async def collect():
         with tempfile.TemporaryDirectory() as folder:
             gateway = Gateway(Settings(state_dir=folder), Database(""))
-            return [*gateway.collector.collect(), *SlurmCollector(Supervisor(gateway)).collect()]
+            return [
+                *gateway.collector.collect(),
+                *SlurmCollector(Supervisor(gateway)).collect(),
+                *AuditCollector(gateway.audit).collect(),
+            ]
 
     yield "# Metrics\n"
     yield (
@@ -94,7 +100,7 @@ def metrics():
 def admin_api():
     yield "# Admin API\n"
     yield (
-        "These routes are on `admin_listen`, and take `Authorization: Bearer MASTER_KEY`. Bodies are JSON of 64 KiB\n"
+        "These routes are on `admin_listen`, and take an admin token or the master key as a Bearer. Bodies are JSON of 64 KiB\n"
         "at most, and an unknown field is refused. `GET /openapi.json` has every type.\n"
     )
     document, rows = create_api(MagicMock(), MagicMock()).openapi(), []
@@ -102,7 +108,7 @@ def admin_api():
         for method, operation in methods.items():
             names = [one["name"] for one in operation.get("parameters", ()) if one["in"] == "query"]
             if body := operation.get("requestBody", {}).get("content", {}).get("application/json"):
-                names += document["components"]["schemas"][body["schema"]["$ref"].rpartition("/")[2]]["properties"]
+                names += document["components"]["schemas"][re.search(r"schemas/(\w+)", str(body))[1]]["properties"]
             rows.append([f"`{method.upper()} {path}`", ", ".join(names), operation["description"]])
     yield table(["Route", "Takes", "Does"], rows)
 

@@ -25,6 +25,7 @@ from llmflow.cluster.sources.source import (
     parse_tres,
     phase,
 )
+from llmflow.config.secret_files import read_secret
 
 MAX_ANSWER_BYTES = 2 << 30  # about 250,000 jobs
 MAX_SINGLE_READS = 200
@@ -190,9 +191,9 @@ class RestSource(msgspec.Struct, frozen=True):
     def token(self) -> str:
         """Read for each call, so that a renewed token needs no reload."""
         try:
-            token = self.token_file.read_text(encoding="utf-8-sig").strip().removeprefix("SLURM_JWT=")
-        except (OSError, UnicodeDecodeError) as error:
-            raise SlurmError(f"Cannot read Slurm's token in {self.token_file} ({type(error).__name__}).") from None
+            token = read_secret(self.token_file).removeprefix("SLURM_JWT=")
+        except ValueError as error:
+            raise SlurmError(f"token_file ({self.token_file}) {error}") from None
         if not re.fullmatch(r"[!-~]+", token):
             raise SlurmError(f"{self.token_file} must hold what `scontrol token` prints, and nothing else.")
         return token
