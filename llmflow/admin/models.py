@@ -42,7 +42,7 @@ class ModelInfo(BaseModel):
     jobs: Jobs | None
 
 
-class Models(BaseModel):
+class ModelStates(BaseModel):
     models: list[ModelInfo]
 
 
@@ -107,10 +107,10 @@ def _usable(call: Call) -> dict[str, ModelRules]:
 
 @router.get("/models")
 @scoped
-async def list_models(call: Call, slurm: Slurm) -> Models:
+async def list_models(call: Call, slurm: Slurm) -> ModelStates:
     """Each model's state and load. Operators also get its jobs."""
     usable, routes = _usable(call), call.gateway.site.routes
-    return Models(models=[_describe(call, slurm, route) for name, route in routes.items() if name in usable])
+    return ModelStates(models=[_describe(call, slurm, route) for name, route in routes.items() if name in usable])
 
 
 @router.post("/models/wake")

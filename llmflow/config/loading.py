@@ -170,7 +170,7 @@ class _Outline:
             return f' Secrets are given by reference: put it in a file. Did you mean "{name}_file"?'
         homes = {self._homes[section]: None for section, names in self._entries.items() if name in names}
         places = " or ".join(homes)
-        return did_you_mean(name, known) or (f" It belongs in {places}." if homes else "")
+        return did_you_mean(name, known) + (f" As written, it belongs in {places}." if homes else "")
 
     def _is_first(self, place: Place, at: Position, title: str) -> bool:
         if place in self._positions:

@@ -65,7 +65,9 @@ def configuration():
 
 
 def commands(command=main, parent=None, name="llmflow"):
-    context = click.Context(command, parent, name, terminal_width=110, max_content_width=110)
+    context = click.Context(
+        command, parent, name, terminal_width=110, max_content_width=110, help_option_names=["-h", "--help"]
+    )
     if parent is None:
         yield "# Commands\n"
     if isinstance(command, click.Group):
@@ -100,8 +102,8 @@ def metrics():
 def admin_api():
     yield "# Admin API\n"
     yield (
-        "These routes are on `admin_listen`, and take an admin token or the master key as a Bearer. Bodies are JSON of 64 KiB\n"
-        "at most, and an unknown field is refused. `GET /openapi.json` has every type.\n"
+        "These routes are on `admin_listen`, and take an admin token or the master key as a Bearer. Bodies are\n"
+        "JSON of 64 KiB at most, and an unknown field is refused. `GET /openapi.json` has every type.\n"
     )
     document, rows = create_api(MagicMock(), MagicMock()).openapi(), []
     for path, methods in document["paths"].items():

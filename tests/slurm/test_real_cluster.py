@@ -67,7 +67,7 @@ def test_a_user_gets_a_key_for_their_own_account_and_none_for_anothers(site, els
         for user, line, words in (
             ("bob", "key create -A b_robotics", "bob is not in the Slurm account b_robotics"),
             ("labrest", "key create", "no default account"),
-            ("bob", "scale m 0", "not among the operators"),
+            ("bob", "scale m 0", "for the operators"),
         ):
             refused = site.run(user, f"llmflow {line}", check=False, **environment)
             assert (refused.returncode, refused.stdout, words in refused.stderr) == (1, "", True), refused.stderr
