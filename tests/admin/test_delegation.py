@@ -122,7 +122,7 @@ async def test_a_scheduled_rotation_never_leaves_the_client_without_a_working_se
         assert (await staffed.call(name, "PUT", f"/admin/keys/{key_id}/rotation", schedule)).status_code == status
     due = {"created_at": datetime.now(UTC) - timedelta(days=31)}
     await staffed.core.database.run(lambda connection: update_key(staffed.key_id, due, connection), 10)
-    in_vault, outcomes = [staffed.key], ["lost", "unconfirmed", "lost", "written"]
+    in_vault, outcomes = [staffed.key], ["lost", "lost", "unconfirmed", "lost", "written"]
 
     def write(vault, reference, secret):
         in_vault.extend([secret] * (outcomes[0] != "lost"))
@@ -131,11 +131,11 @@ async def test_a_scheduled_rotation_never_leaves_the_client_without_a_working_se
 
     monkeypatch.setattr(Vault, "write_field", write)
     monkeypatch.setattr(Vault, "read", lambda *_: in_vault[-1])
-    for _ in range(5):
+    for _ in range(6):
         await staffed.core.rotation.rotate_due_keys()
         assert await statuses(staffed, in_vault[-1]) == [200]
     actions = [entry["action"] for entry in await audit(staffed)]
-    assert (len(in_vault), actions.count("key.rotation_failed"), actions.count("key.rotated")) == (3, 3, 1)
+    assert (len(in_vault), actions.count("key.rotation_failed"), actions.count("key.rotated")) == (3, 4, 1)
 
 
 async def test_a_request_names_its_project_and_tags_within_its_rights(staffed):
@@ -157,7 +157,9 @@ async def test_a_request_names_its_project_and_tags_within_its_rights(staffed):
 async def test_only_a_front_end_names_the_end_user(staffed):
     front, plain = await staffed.new_key("a-nlp", front_end=True), await staffed.new_key("a-nlp")
     for key in (front, plain):
-        await staffed.chat(key, {"x-openwebui-user-email": "Member", "x-openwebui-user-name": "alice"})
+        await staffed.chat(
+            key, {"x-llmflow-tags": "ci", "x-openwebui-user-email": "Member", "x-openwebui-user-name": "alice"}
+        )
     assert [record["person"] for record in await staffed.records()] == ["member", None]
     assert error_code(await staffed.chat(front, {"x-llmflow-user": "other_admin"})) == (403, "end_user")
     await staffed.admin("DELETE", "/admin/users/member")
