@@ -16,6 +16,7 @@ _MODULES = {
     "init": "init",
     "key": "key",
     "models": "models",
+    "report": "report",
     "scale": "models",
     "serve": "serve",
     "share": "share",

@@ -4,6 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
+from llmflow.config.energy import EnergySettings
+from llmflow.config.mail import MailSettings
+from llmflow.config.reporting import ReportingSettings
 from llmflow.config.section import MAX_SLOTS, Part, Positive, Section, Slots
 from llmflow.config.slurm import Cluster, ModelJobs
 from llmflow.config.values import (
@@ -32,6 +35,7 @@ def _capacity(value: Any) -> int | str:
 
 
 Price = Annotated[float, Field(ge=0, le=1_000_000)]
+CostCenter = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9_./-]{0,31}", "1 to 32 letters, digits and _ . / -")]
 RequestClass = Literal["interactive", "batch"]
 
 
@@ -49,6 +53,8 @@ class Team(Section):
 
     share: Annotated[float, Field(ge=0, le=1_000_000)] = 1
     """Its weight among its siblings. Each person who works directly in the parent weighs 1."""
+    cost_center: CostCenter | None = None
+    """The ledger code that it is charged to, in place of its parent's."""
     project: dict[Name, "Team"] = {}
 
 
@@ -58,6 +64,8 @@ class Org(Section):
     share: Part = 0
     """The fraction of every pool that is reserved for it. The fractions add up to 1 at most, and mirrored
     organisations divide the rest."""
+    cost_center: CostCenter | None = None
+    """The ledger code that it is charged to."""
     team: dict[Name, Team] = {}
 
 
@@ -99,6 +107,10 @@ class Upstream(Section):
     """The sequences it runs at once. When a model's upstreams all say, it has reservations of its own."""
     gpus: Annotated[float, Field(gt=0, le=4096)] | None = None
     """The GPUs it holds. Occupied GPU-hours are unknown without it."""
+    dcgm_url: BaseUrl | None = None
+    """The metrics of the DCGM exporter on its node, for its energy."""
+    dcgm_gpus: list[Annotated[int, Field(ge=0)]] | None = None
+    """The indexes of its own GPUs there. All of them when left out."""
 
 
 class Model(Section):
@@ -199,7 +211,7 @@ class Health(Section):
     """An instance that has requests and shows no progress for this long is tested with one token."""
 
 
-class Settings(Section):
+class Settings(ReportingSettings, EnergySettings, MailSettings):
     """Attributes outside any block."""
 
     listen: ListenAddress = Address("127.0.0.1", 8080)

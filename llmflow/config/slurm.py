@@ -50,6 +50,12 @@ class Cluster(SlurmAccess):
     """munged's socket, if it is not in the usual place."""
     operators: list[SlurmName] = []
     """The users who may run `llmflow scale`, besides the gateway's own."""
+    accounts: dict[str, str] = {}
+    """For the reports: the organisation of each Slurm account, where neither the mirror nor the name says."""
+    sacct_file: FilePath | None = None
+    """For the reports: read this in place of running sacct."""
+    sreport_file: FilePath | None = None
+    """For the reports: read this in place of running sreport."""
     mirror: Mirroring | None = None
 
 
@@ -99,6 +105,8 @@ class ModelJobs(SlurmAccess):
     """Where those jobs run and write their logs. The template's folder when left out."""
     drain_timeout: Duration = 600
     """How long a job that is scaled away may finish its requests."""
+    dcgm_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """The port of the DCGM exporter on the jobs' nodes, usually 9400, for their energy."""
     launch: Launch | None = None
 
     def access(self, cluster: Cluster | None) -> SlurmAccess:

@@ -1,0 +1,7 @@
+"""The fluids block."""
+
+from llmflow.config.section import Section
+
+
+class EnergySettings(Section):
+    """Its part of the top level."""
