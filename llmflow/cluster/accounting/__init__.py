@@ -1,0 +1,1 @@
+"""What Slurm charged and measured, from sacct and sreport."""
