@@ -1,14 +1,12 @@
 """`llmflow export`."""
 
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 import click
 
 from llmflow.cli.shared import config_option, read_settings
-from llmflow.errors import OperatorError
 
 if TYPE_CHECKING:
     from llmflow.ledger.spend import Format
@@ -16,7 +14,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @config_option
-@click.option("--from", "start", metavar="DATE", help="The first day, in UTC.  [default: the month's first]")
+@click.option("--from", "start", metavar="DATE", help="The first day.  [default: the month's first]")
 @click.option("--to", "end", metavar="DATE", help="The day after the last.  [default: next month's first]")
 @click.option(
     "--group-by",
@@ -40,7 +38,7 @@ def export(
     max_rows: int,
     timeout: int,
 ) -> None:
-    """Print usage and cost for a period. The gateway need not be running.
+    """Print usage and cost for a period. Days are those of `timezone`. The gateway need not be running.
 
     \b
     llmflow export -c gateway.hcl --from 2027-01-01 --to 2027-02-01 > january.csv
@@ -48,22 +46,22 @@ def export(
     """
     import trio
 
-    from llmflow.ledger.ledger import Ledger
+    from llmflow.ledger.opening import open_ledger
+    from llmflow.ledger.periods import parse_period, use_zone
     from llmflow.ledger.spend import parse_query, render_spend
-    from llmflow.ledger.spool import Spool
-    from llmflow.store.opening import open_store
+    from llmflow.store.database import Connection
 
-    settings = read_settings(config)
-    query = parse_query(start, end, group_by, datetime.now(UTC), max_days, max_rows)
-    dsn = settings.store.dsn_file
-    if not dsn and not settings.state_dir.exists():
-        raise OperatorError(f"No gateway has run on {settings.state_dir}. Name its configuration with -c.")
+    settings, now = read_settings(config), datetime.now(UTC)
+    period = parse_period(start, end, now, settings.zone, max_days)
+    query = parse_query(period.start.isoformat(), period.end.isoformat(), group_by, now, max_days + 1, max_rows)
+
+    def render(connection: Connection) -> str:
+        use_zone(connection, period.zone)
+        return render_spend(query, style, connection)
 
     async def read() -> str:
-        async with open_store(dsn.value if dsn else None, settings.state_dir) as database:
-            if settings.spool_dir.exists():
-                await Ledger(Spool(settings.spool_dir), database, settings.store.spool_max_bytes).catch_up()
-            return await database.run(partial(render_spend, query, style), timeout)
+        async with open_ledger(settings) as database:
+            return await database.run(render, timeout)
 
     text = trio.run(read)
     output.write(text if text.endswith("\n") else text + "\n")

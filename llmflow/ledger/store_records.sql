@@ -14,14 +14,21 @@ WITH stored AS (
     )
     ON CONFLICT DO NOTHING
     RETURNING *
+),
+-- A record that comes after its month was closed keeps its time, and counts where the next open month begins.
+closed AS MATERIALIZED (
+    SELECT unnest(range_agg(tstzrange(since, until))) AS months FROM closed_months
 )
 INSERT INTO usage_rollups AS rollup
-SELECT date_bin('15 minutes', ended_at, 'epoch'),
+SELECT coalesce(upper(closed.months), date_bin('15 minutes', ended_at, 'epoch')),
        count(instance), count(*) - count(instance), count(*) FILTER (WHERE estimated),
        sum(prompt_tokens), sum(cached_tokens), sum(completion_tokens), sum(cost_nano),
        sum(slot_us), sum(gpu_us), sum(discarded_slot_us), sum(discarded_gpu_us),
-       sum(wait_us), max(wait_us), sum(reclaims), series, borrowed
-FROM stored
+       sum(wait_us), max(wait_us), sum(reclaims), series, borrowed,
+       count(instance) FILTER (WHERE wait_us > 1000000),
+       coalesce(sum(wait_us) FILTER (WHERE instance IS NOT NULL), 0),
+       coalesce(max(wait_us) FILTER (WHERE instance IS NOT NULL), 0)
+FROM stored LEFT JOIN closed ON closed.months @> ended_at
 GROUP BY 1, series, borrowed
 ORDER BY 1, series, borrowed  -- so that two writers lock rows in the same order
 ON CONFLICT (bucket, series, borrowed) DO UPDATE SET
@@ -40,4 +47,7 @@ ON CONFLICT (bucket, series, borrowed) DO UPDATE SET
     ),
     wait_us           = rollup.wait_us + excluded.wait_us,
     longest_wait_us   = greatest(rollup.longest_wait_us, excluded.longest_wait_us),
-    reclaims          = rollup.reclaims + excluded.reclaims
+    reclaims          = rollup.reclaims + excluded.reclaims,
+    delayed           = rollup.delayed + excluded.delayed,
+    served_wait_us    = rollup.served_wait_us + excluded.served_wait_us,
+    longest_served_wait_us = greatest(rollup.longest_served_wait_us, excluded.longest_served_wait_us)

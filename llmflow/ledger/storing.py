@@ -28,13 +28,18 @@ def _store_records_sql() -> bytes:
     return (resources.files("llmflow.ledger") / "store_records.sql").read_bytes()
 
 
+def exclude_writers(connection: Connection) -> None:
+    """Wait for whoever is storing records, and keep the others out until the transaction ends."""
+    connection.execute("SELECT pg_advisory_xact_lock(%s)", [_NEW_ROWS_LOCK])
+
+
 def store_records(records: list[Record], connection: Connection) -> None:
     """Takes the records over: their series are replaced by numbers."""
-    # Creating a partition or a series is not safe to race on, and writers are few.
-    connection.execute("SELECT pg_advisory_xact_lock(%s)", [_NEW_ROWS_LOCK])
+    # Creating a partition or a series, or closing a month, is not safe to race on, and writers are few.
+    exclude_writers(connection)
     for month in {_month(day) for day in {record.ended_us // _DAY_US for record in records}}:
         connection.execute("SELECT add_usage_partition(%s)", [month])
-    numbers = _number_series(connection, {record.series for record in records})
+    numbers = number_series(connection, {record.series for record in records})
     for record in records:
         record.series = numbers[record.series]  # type: ignore[assignment]
     connection.execute(_store_records_sql(), [msgspec.json.encode(records).decode()])
@@ -44,7 +49,7 @@ def _month(day: int) -> date:
     return datetime.fromtimestamp(day * 86400, UTC).date().replace(day=1)
 
 
-def _number_series(connection: Connection, wanted: set[Series]) -> dict[Series, int]:
+def number_series(connection: Connection, wanted: set[Series]) -> dict[Series, int]:
     by_fingerprint = {hashlib.sha256(msgspec.json.encode(series)).digest(): series for series in wanted}
 
     def find() -> dict[Series, int]:

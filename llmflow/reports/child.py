@@ -1,0 +1,34 @@
+"""Makes a report in a child process, so that the gateway neither stalls nor loads pandas."""
+
+import anyio
+import anyio.to_process
+import trio
+
+from llmflow.config.settings import Settings
+from llmflow.errors import OperatorError
+from llmflow.reports.orders import Order, Rendered
+
+TIMEOUT = 900
+
+
+async def produce_in_child(settings: Settings, order: Order) -> Rendered:
+    with trio.move_on_after(TIMEOUT):
+        try:
+            return await anyio.to_process.run_sync(_produce, settings, order, cancellable=True)
+        except anyio.BrokenWorkerProcess:
+            raise OperatorError(
+                "The process that makes the report ended, perhaps for want of memory. Ask for a shorter period."
+            ) from None
+    raise OperatorError(f"The report was not ready in {TIMEOUT} s. Ask for a shorter period.")
+
+
+def _produce(settings: Settings, order: Order) -> Rendered:
+    from llmflow.reports.producing import produce
+
+    try:
+        return trio.run(produce, settings, order)
+    except ExceptionGroup as group:
+        error: Exception = group
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        raise error from None

@@ -1,0 +1,75 @@
+"""Whether the guarantee held.
+
+A long wait within share is usually no breach: the request stood behind its own organisation's work, and counts as
+within share only because it took over one of those slots. It was kept waiting only if it waited over a second
+while another organisation borrowed, and what ended the wait was neither a request of its own organisation
+ending nor the capacity changing. The rollups rule out most quarter hours, and the records decide the rest.
+"""
+
+from collections import Counter
+from typing import NamedTuple
+
+import pandas as pd
+
+from llmflow.reports.capacity import ARENA_QUARTER
+from llmflow.reports.figures import Verdict
+from llmflow.store.database import Connection
+
+FULL = 0.9  # of a reservation, on average over a quarter hour
+TOLERANCE = 0.001  # of the requests within share
+
+_KEPT_WAITING = """
+WITH suspects AS (
+    SELECT *, to_timestamp(quarter * 900) AS bucket
+    FROM unnest(%(quarter)s::bigint[], %(pool)s::text[], %(arena)s::text[], %(org)s::text[])
+        AS suspect (quarter, pool, arena, org)
+), delayed AS MATERIALIZED (
+    SELECT quarter, pool, arena, org, record.id, reclaims,
+           ended_at - (latency_us - wait_us) * interval '1 microsecond' AS started
+    FROM (SELECT DISTINCT bucket FROM suspects) AS buckets,
+         LATERAL (
+             SELECT * FROM usage_records
+             WHERE ended_at >= bucket AND ended_at < bucket + interval '15 minutes'
+               AND wait_us > 1000000 AND NOT borrowed AND instance IS NOT NULL
+             OFFSET 0  -- keeps this a search of the index
+         ) AS record
+    JOIN usage_series ON usage_series.id = series JOIN suspects USING (org, pool)
+    WHERE suspects.bucket = buckets.bucket AND arena IN ('', model)
+)
+SELECT org, count(DISTINCT (quarter, pool, arena)) AS checked, count(*) FILTER (
+    WHERE reclaims = 0  -- one that was reclaimed had been borrowing, or gave way to a colleague
+    AND NOT EXISTS (
+        SELECT FROM usage_records AS own JOIN usage_series AS its ON its.id = own.series
+        WHERE ended_at BETWEEN started - interval '0.1 s' AND started + interval '0.1 s' AND own.id <> delayed.id
+          AND its.org = delayed.org AND its.pool = delayed.pool AND arena IN ('', its.model)
+    )
+    AND NOT EXISTS (
+        SELECT FROM capacity_history AS span
+        WHERE since BETWEEN started - interval '1 s' AND started + interval '2 s' AND span.pool = delayed.pool
+    )
+) AS kept_waiting
+FROM delayed GROUP BY org
+"""
+
+
+class Findings(NamedTuple):
+    kept_waiting: Counter[str]
+    unchecked: set[str]  # organisations whose doubtful records are no longer kept
+
+
+def examine(quarters: pd.DataFrame, connection: Connection) -> Findings:
+    """`quarters` is from `read_quarters`."""
+    others_borrowed = quarters.groupby(ARENA_QUARTER)["borrowers"].transform("sum") > quarters["borrowers"]
+    had_room = quarters["slot_us"] < FULL * quarters["reserved_slot_us"]
+    suspects = quarters.loc[(quarters["delayed"] > 0) & others_borrowed & had_room, [*ARENA_QUARTER, "org"]]
+    if suspects.empty:
+        return Findings(Counter(), set())
+    rows = connection.execute(_KEPT_WAITING, {name: suspects[name].tolist() for name in suspects}).fetchall()  # type: ignore[misc]
+    unchecked = Counter(suspects["org"]) - Counter({row["org"]: row["checked"] for row in rows})
+    return Findings(Counter({row["org"]: row["kept_waiting"] for row in rows}), set(unchecked))
+
+
+def verdict(in_share: int, kept_waiting: int, checked: bool) -> Verdict:
+    if kept_waiting > TOLERANCE * in_share:
+        return "missed"
+    return "untested" if not in_share else "held" if checked else "unknown"
