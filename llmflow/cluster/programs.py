@@ -3,6 +3,8 @@
 import os
 import pwd
 import subprocess
+from collections.abc import Sequence
+from typing import IO
 
 from llmflow.cluster.sources.source import SlurmError
 
@@ -16,21 +18,36 @@ def own_user() -> str:
 
 def run(*command: str, **variables: str) -> str:
     """Blocks, and returns what the command printed."""
+    return _complete(command, variables, subprocess.PIPE, TIMEOUT).decode(errors="replace")
+
+
+def run_into(file: IO[bytes], timeout: int, *command: str, **variables: str) -> None:
+    """For output that is too large to hold. It is added to the file."""
+    _complete(command, variables, file, timeout)
+
+
+def _complete(command: Sequence[str], variables: dict[str, str], output: IO[bytes] | int, timeout: int) -> bytes:
     kept = {name: os.environ[name] for name in _KEPT if name in os.environ}
     environment = {**kept, "USER": own_user(), "LANG": "C.UTF-8", **variables}
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, env=environment, timeout=TIMEOUT, cwd="/"
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.PIPE,
+            env=environment,
+            timeout=timeout,
+            cwd="/",
         )
     except OSError as error:
         raise SlurmError(f"Cannot run {command[0]} ({error.strerror}). Put Slurm's commands on PATH.") from None
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"{command[0]} did not answer in {TIMEOUT} s. Is Slurm up?") from None
-    complaint = " ".join(done.stderr.decode(errors="replace").split())[:500]
+        raise SlurmError(f"{command[0]} did not answer in {timeout} s. Is Slurm up?") from None
+    printed, complaint = done.stdout or b"", " ".join(done.stderr.decode(errors="replace").split())[:500]
     # sacctmgr exits with 0 after losing its connection.
-    if done.returncode or (not done.stdout and "error" in complaint.lower()):
-        raise SlurmError(f"{command[0]} failed: {complaint or done.stdout.decode(errors='replace').strip()[:500]}")
-    return done.stdout.decode(errors="replace")
+    if done.returncode or (not printed and "error" in complaint.lower()):
+        raise SlurmError(f"{command[0]} failed: {complaint or printed.decode(errors='replace').strip()[:500]}")
+    return printed
 
 
 def settings_of(*command: str) -> dict[str, str]:

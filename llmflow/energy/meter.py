@@ -88,6 +88,8 @@ class Meter:
         idle_watts: float,
     ) -> None:
         """`samples` are by exporter, for those that answered. `now` is in milliseconds."""
+        if now == self._read_at:
+            return
         if self._read_at is not None and now - self._read_at > LONGEST_GAP_MS:
             self.interrupt()
         length, self._read_at = 0 if self._read_at is None else now - self._read_at, now

@@ -57,7 +57,9 @@ GROUP BY 1, 2
 # Each claim is a whole number before it is added, so the sums do not depend on the order of the rows.
 _CLAIMS = """
 SELECT stretch, series,
-       sum(ceil(rate * ((prompt_tokens - cached_tokens) * %(prefill)s + completion_tokens * %(decode)s))::bigint)::bigint
+       sum(ceil(
+           rate * ((prompt_tokens - cached_tokens) * %(prefill)s + completion_tokens * %(decode)s)
+       )::bigint)::bigint
 FROM usage_rollups JOIN usage_series ON usage_series.id = series
 JOIN unnest(%(buckets)s::timestamptz[], %(models)s::text[], %(stretches)s::integer[], %(rates)s::float8[])
     AS rates (bucket, model, stretch, rate) USING (bucket, model)
