@@ -48,7 +48,7 @@ def parse_samples(text: str) -> dict[int, Sample]:
 async def scrape(client: httpx.AsyncClient, url: str) -> dict[int, Sample]:
     body = bytearray()
     try:
-        with trio.fail_after(TIMEOUT):
+        with trio.move_on_after(TIMEOUT) as scope:
             address = url if urlsplit(url).path else f"{url}/metrics"
             async with client.stream("GET", address, headers={"accept-encoding": "identity"}) as response:
                 if response.status_code != 200:
@@ -56,11 +56,13 @@ async def scrape(client: httpx.AsyncClient, url: str) -> dict[int, Sample]:
                 async for piece in response.aiter_raw():
                     body += piece
                     if len(body) > MAX_BYTES:
-                        raise ExporterError(f"its answer is over {MAX_BYTES >> 20} MiB")
-    except trio.TooSlowError:
-        raise ExporterError(f"it did not answer in {TIMEOUT} s") from None
+                        scope.cancel()  # which closes httpx's generators, as leaving the loop would not
     except httpx.HTTPError as error:
         raise ExporterError(f"it cannot be reached ({error or type(error).__name__})") from None
+    if len(body) > MAX_BYTES:
+        raise ExporterError(f"its answer is over {MAX_BYTES >> 20} MiB")
+    if scope.cancelled_caught:
+        raise ExporterError(f"it did not answer in {TIMEOUT} s")
     if samples := parse_samples(body.decode(errors="replace")):
         return samples
     raise ExporterError(f"it does not give {COUNTER}; add that to its counters file")

@@ -14,6 +14,7 @@ from llmflow.energy.attribution import Consumer, Month, Stretch, claimable
 from llmflow.store.database import Connection
 
 _SHARE_UNITS = 10**9
+_CLAIM_UNITS = 1024  # to a millijoule, so that rounding a claim up moves nothing
 
 # Two gateways on one store measure the same GPUs. Whatever their rows claim beyond a quarter hour is that overlap.
 _READINGS = """
@@ -119,7 +120,7 @@ def _read_stretches(
         )
         for bucket, paid_mj in claimable((bucket, mj, work.get((bucket, model), 0)) for bucket, mj, _ in buckets):
             stretch.active_mj += paid_mj
-            rates.append((bucket, model, len(stretches), paid_mj / work[bucket, model]))
+            rates.append((bucket, model, len(stretches), _CLAIM_UNITS * paid_mj / work[bucket, model]))
         stretch.idle_mj = sum(active_mj + idle_mj for _, active_mj, idle_mj in buckets) - stretch.active_mj
         stretches.append(stretch)
     if not rates:

@@ -11,7 +11,7 @@ NoteCode = Literal[
     "unavailable",  # program, reason (English): it could not be run, or its configured file was refused
     "hidden",  # program: it shows only some accounts (PrivateData, or a filter), so the others are unknown
     "outside_period",  # jobs: none of the file's falls in the period
-    "partial_period",  # first, last (datetimes): the file's jobs span less than half of the period
+    "partial_period",  # first, last (datetimes): the file spans only this part of the period
     "zone_assumed",  # zone: a file's times name no zone, and were taken to be in this one
     "rounded",  # unit ("minutes" or "hours"): sreport rounded each of its rows
     "sources_differ",  # sacct, sreport (the GPU-seconds of each), used (a program)

@@ -119,10 +119,12 @@ def read_sacct(table: Table, zone: tzinfo, cluster: str | None, by_job: Callable
     hostlists: dict[str, int] = {}
     wide, narrow = array("q"), array("i")
     awaits_step = ""  # the job just read, if it has no energy of its own
+    steps = False
     for cells in table.rows():
         job = cells[at_id]
         if "." in job or "," in job:  # a step, or pending tasks of an array
             # A job that never calls srun has its energy on these. Steps overlap, so they are never added up.
+            steps = steps or "." in job
             if awaits_step and at_energy is not None:
                 owner, _, step = job.strip().lower().partition(".")
                 if owner == awaits_step and step in ("batch", "extern"):
@@ -152,8 +154,10 @@ def read_sacct(table: Table, zone: tzinfo, cluster: str | None, by_job: Callable
         if len(narrow) > 4 * MAX_RUNS:
             raise table.refusal(f"has more than {MAX_RUNS:,} jobs; ask for a shorter period")
 
-    *columns, identities = np.frombuffer(wide, np.int64).reshape(-1, 5).T
-    runs = Runs(*columns, *np.frombuffer(narrow, np.int32).reshape(-1, 4).T)
+    if steps and not wide:
+        raise table.refusal("has only steps and no job: each JobID has a point in it")
+    times, counts = np.frombuffer(wide, np.int64).reshape(-1, 5).T, np.frombuffer(narrow, np.int32).reshape(-1, 4).T
+    runs, identities = Runs(times[0], times[1], times[2], times[3], *counts), times[4]
     return Listing(
         _without_repeats(runs, identities),
         [Submitter(account.strip().lower(), user and user.strip(), job_id) for account, user, job_id in submitters],

@@ -36,6 +36,7 @@ class Utilization(NamedTuple):
     unit: str
     rounding: int  # the most seconds that the total may be off by
     complete: bool  # every account with any usage is in it
+    start: datetime
     end: datetime
 
 
@@ -81,11 +82,13 @@ def read_sreport(
         charges += [Charge(account.name, user, used * _UNITS[unit]) for user, used in account.people.items()]
         if account is not root and (account.left or not account.people):
             charges.append(Charge(account.name, None, account.left * _UNITS[unit]))
-    return Utilization(charges, parents, unit, rounded * len(accounts) * _UNITS[unit] // 2, complete, printed_end)
+    return Utilization(
+        charges, parents, unit, rounded * len(accounts) * _UNITS[unit] // 2, complete, start, printed_end
+    )
 
 
 def _unit(table: Table) -> str:
-    found = re.search(r"(?i)usage reported in +(\w+) +(\w+)", table.above)
+    found = re.search(r"(?i)usage reported in (\w+) (\w+)", " ".join(table.above.split()))
     if not found:
         raise table.refusal('lacks the line "Usage reported in ...", so its unit is unknown')
     if found[2].lower() not in _UNITS:
@@ -97,7 +100,7 @@ def _unit(table: Table) -> str:
 
 def _check_period(table: Table, start: datetime, end: datetime, zone: tzinfo) -> datetime:
     """Returns its end, which may be early while the period is not over."""
-    found = re.search(f"(?i){_TIME} +- +{_TIME}", table.above)
+    found = re.search(f"(?i){_TIME} - {_TIME}", " ".join(table.above.split()))
     try:
         first, last = (datetime.fromisoformat(text).replace(tzinfo=zone) for text in (found.groups() if found else ()))
         since, until = (datetime.fromtimestamp(int(one), zone) for one in (first.timestamp(), last.timestamp() + 1))
@@ -127,7 +130,8 @@ def _accounts(table: Table, cluster: str | None, error: float) -> Iterator[_Acco
         if resource != "gres/gpu" or (cluster and its_cluster and not may_be(its_cluster, cluster)):
             continue
         if not cluster and len(clusters) > 1:
-            raise table.refusal('covers several clusters; name one in the slurm block with cluster = "NAME"')
+            cause = f"has a second cluster, {its_cluster[:64]!r}, on line {table.line}"
+            raise table.refusal(f'{cause}; choose one in the slurm block with cluster = "NAME"')
         name, login = cells[at_account].strip().lower(), cells[at_login].strip()
         used = table.count(re.sub(r"\([0-9.,]+%\)", "", cells[at_used]))
         if (name, login) in seen and not login and not name.endswith("+"):

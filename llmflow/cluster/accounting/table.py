@@ -12,6 +12,7 @@ from llmflow.errors import OperatorError
 MAX_LINE = 65536
 MAX_LINES_ABOVE = 50
 _SEPARATORS = "|\t;,"
+_SCIENTIFIC = re.compile(r"([0-9])[.,]?([0-9]*)[eE]\+?([0-9]{1,2})")
 _GROUPED = re.compile(r"[0-9]{1,3}(?:(?:[,'\u2019\s][0-9]{3})+|(?:\.[0-9]{3}){2,})")
 
 
@@ -52,8 +53,11 @@ class Table:
         return self.refusal(f"has {value.strip()[:60]!r} on line {self.line}, which is not {expected}")
 
     def count(self, text: str) -> int:
-        """Slurm prints whole numbers, which a spreadsheet may have grouped or given empty decimals."""
+        """Slurm prints whole numbers, which a spreadsheet may have written another way."""
         digits = re.sub(r"[.,]00?$", "", text.strip())
+        # 8.6400E+04 is exact, and 8.64E+04 may have been rounded.
+        if (found := _SCIENTIFIC.fullmatch(digits)) and len(found[2]) == int(found[3]):
+            digits = found[1] + found[2]
         if _GROUPED.fullmatch(digits):
             digits = re.sub(r"\D", "", digits)
         if not digits.isdecimal() or len(digits) > 20:
@@ -92,9 +96,9 @@ class Table:
                 if separator in text and "account" in map(_heading, text.split(separator)):
                     # Slurm quotes nothing, so a quote that opens a job's name must not swallow the lines after it.
                     self._unescaped = separator == "|" and '"' not in text
-                    quoting = csv.QUOTE_NONE if self._unescaped else csv.QUOTE_MINIMAL
-                    rows = csv.reader(self._lines, delimiter=separator, quoting=quoting)
-                    return rows, text.split(separator)
+                    if self._unescaped:
+                        return (line.rstrip("\n").split("|") for line in self._lines), text.split("|")
+                    return csv.reader(self._lines, delimiter=separator), text.split(separator)
             if re.fullmatch(r"-+( -+)+\s*", text) and "account" in previous.lower():
                 spans = [slice(*rule.span()) for rule in re.finditer("-+", text)]
                 return ([line[span] for span in spans] for line in self._lines), [previous[span] for span in spans]

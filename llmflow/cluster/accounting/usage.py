@@ -139,6 +139,8 @@ def _combine(
     if utilization and _prefers_sreport(listed, utilization, coverage, notes, end):
         coverage = replace(coverage, gpu_source="sreport")
         usages = _with_gpu_time(usages, owners, utilization, notes)
+        if utilization.end < min(end, datetime.now(UTC) - ROLLUP_DELAY) and not listed:
+            notes.append(Note("partial_period", {"first": utilization.start, "last": utilization.end}))
     elif listed and listed.tally.gpu_seconds is not None:
         coverage = replace(coverage, gpu_source="sacct")
     else:
