@@ -4,6 +4,7 @@ import signal
 import socket
 import tempfile
 import time
+from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -14,14 +15,20 @@ import trio
 from click import echo, style
 
 from llmflow.app import App
-from llmflow.config.loading import load_settings
+from llmflow.config.loading import load_settings, parse_settings
+from llmflow.ledger.periods import last_month
 from llmflow.quickstart import how_to_call
+from llmflow.reports import sample
+from llmflow.reports.child import produce_in_child
+from llmflow.reports.orders import Order
 from llmflow.service import run_service
 from llmflow.simulator.server import SimulatorOptions, open_simulator
+from llmflow.store.opening import open_store
 from llmflow.tables import as_table, sshare_rows
 
 SLOTS = 16
 FLOOD = 32
+SAMPLE_REPORT = "llmflow-sample-report.pdf"
 _CONFIGURATION = """\
 listen       = "127.0.0.1:{port}"
 admin_listen = "127.0.0.1:{admin_port}"
@@ -85,12 +92,30 @@ async def _show(config: Path, once: bool, app: App) -> None:
                 raise
     if app.gateway.draining:  # Ctrl-C
         return
+    await _write_sample_report(config.parent)
     if once:
         signal.raise_signal(signal.SIGTERM)
         return
     _heading(f"llmflow is serving on {app.url}. Ctrl-C stops it.")
     echo(how_to_call(app.url, key, "simulated"))
     echo(f"Its configuration is {config}, which the other commands take with -c.")
+
+
+async def _write_sample_report(folder: Path) -> None:
+    """From a store of its own, so that nothing made up appears in the demo's usage."""
+    _heading("A steering committee gets a report each month. This one is of sample data.")
+    settings = parse_settings(f'state_dir = "sample"\n{sample.PARTNERS}{sample.SERVICE}', folder / "sample.hcl")
+    month = last_month(datetime.now(UTC), settings.zone)
+    async with open_store(None, settings.state_dir) as database:
+        sacct = await database.run(partial(sample.store_sample, settings, month), 60)
+        made = await produce_in_child(settings, Order("decision", month, ("pdf",), "en", sacct=sacct, sample=True))
+    path = await trio.Path(SAMPLE_REPORT).absolute()
+    try:
+        await path.write_bytes(made.files["pdf"])
+    except OSError as error:
+        echo(f"Cannot write {path}: {error.strerror}. Run the demo in a folder that you can write to.")
+    else:
+        echo(f"It is in {path}")
 
 
 class _Tour:

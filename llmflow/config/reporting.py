@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo, available_timezones
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
 from llmflow.config.mail import MailAddress
 from llmflow.config.section import Section
@@ -63,6 +63,16 @@ class ReportingSettings(Section):
     """The decimals that the chargeback rounds a currency to, where that is not 2, such as `{ JPY = 0 }`."""
     decision_report: DecisionReport | None = None
     retention: Retention | None = None
+
+    @field_validator("decision_report")
+    @classmethod
+    def _can_be_delivered(cls, plan: DecisionReport, info: ValidationInfo) -> DecisionReport:
+        """`info.data` has the blocks of the bases that `Settings` lists after this one, unless they are wrong."""
+        if (exports := info.data.get("export")) is not None and plan.destination not in exports:
+            raise ValueError(f'needs its destination. Add: export "{plan.destination}" {{ path = "FOLDER" }}')
+        if plan.mail_to and "alerts" in info.data and not info.data["alerts"].smtp:
+            raise ValueError("has mail_to, which needs a relay. Add an smtp block inside alerts { }")
+        return plan
 
     @property
     def zone(self) -> ZoneInfo:

@@ -1,6 +1,5 @@
 """From what was gathered to the report's figures. It does no I/O."""
 
-from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
 from decimal import Decimal
@@ -32,7 +31,7 @@ from llmflow.reports.figures import (
 )
 from llmflow.reports.gathering import Gathered
 from llmflow.reports.guarantee import verdict
-from llmflow.reports.money import change, fraction, hours, known_sum, ratio
+from llmflow.reports.money import by_unit, change, fraction, hours, known_sum, ratio
 from llmflow.reports.notes import notes
 from llmflow.reports.reconciliation import reconcile
 
@@ -133,13 +132,13 @@ class _Parts:
         return use | self.meter.energy(energy or ([] if drew_nothing else None))
 
     def _money(self, name: str | None) -> dict[str, Any]:
-        own, tokens = [row for row in self.chargeback if row.org == name], Counter[Any]()
-        for row in own:
-            if row.provider_currency:
-                tokens[row.provider_currency] += row.provider_cost  # type: ignore[assignment]
+        own = [row for row in self.chargeback if row.org == name]
+        tokens = by_unit(
+            (row.provider_currency, row.provider_cost or Decimal(0)) for row in own if row.provider_currency
+        )
         priced = any(row.fluids_cost is not None for row in self.chargeback)
-        fluids_cost = known_sum(row.fluids_cost for row in own) if priced else None
-        return {"fluids_cost": fluids_cost, "token_costs": dict(tokens)}
+        fluids_cost = known_sum(row.fluids_cost for row in own if not row.provider_currency) if priced else None
+        return {"fluids_cost": fluids_cost, "token_costs": tokens}
 
     def _breakdown(self, name: str, *by: str) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
         """The busiest first. Idle energy that the partner bears without having run anything has empty names."""
@@ -179,15 +178,11 @@ class _Parts:
 
     def _guarantee(self, name: str) -> Guarantee:
         in_share, borrowing = (_waits(self._by_flag.get((name, flag), [])) for flag in (0, 1))
-        found = self._found.waits
-        without_history = not self._found.capacity.shares and in_share.prompt not in (None, 1)
-        checked, kept_waiting = name not in found.unchecked and not without_history, found.kept_waiting[name]
-        return Guarantee(
-            verdict(in_share.requests, kept_waiting, checked),
-            kept_waiting if checked or kept_waiting else None,
-            in_share,
-            borrowing,
-        )
+        kept_waiting, unchecked = (counts[name] for counts in self._found.waits)
+        if not self._found.capacity.shares:  # with no history, no wait can be explained
+            unchecked = sum(row["delayed"] for row in self._by_flag.get((name, 0), []))
+        found = verdict(in_share.requests, kept_waiting, unchecked)
+        return Guarantee(found, None if found == "unknown" else kept_waiting, in_share, borrowing)
 
     def _daily(self, name: str, measured: bool) -> list[Day]:
         own = self._found.usage.days[self._found.usage.days["org"] == name]

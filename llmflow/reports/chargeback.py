@@ -40,13 +40,16 @@ def charges(
     )
     for key in sorted(used.keys() | drawn.keys(), key=lambda key: (key[0], key[1] is None, key[1:])):
         use = usage.use(used.get(key, []))
-        charge = Charge(*key, use["gpu_hours"], use["occupied_gpu_hours"], meter.energy(drawn.get(key))["kwh"])  # type: ignore[misc]
+        month, org, code = key
+        charge = Charge(
+            month, org, code, use["gpu_hours"], use["occupied_gpu_hours"], meter.energy(drawn.get(key))["kwh"]
+        )
         if (cost := meter.cost(drawn.get(key))) is not None and (currency := settings.fluids.currency):
             charge.fluids_currency = currency
             charge.fluids_cost, charge.fluids_cost_minor = _booked(cost, currency, settings)
         yield charge
         for currency, amount in sorted(use["token_costs"].items()):
-            charge = Charge(*key, provider_currency=currency)
+            charge = Charge(month, org, code, provider_currency=currency)
             charge.provider_cost, charge.provider_cost_minor = _booked(amount, currency, settings)
             yield charge
 

@@ -4,7 +4,6 @@ A figure that is unknown is None. A field that is added needs a default, or olde
 `gpu_hours` is a price, as in `llmflow export`. Every other figure in GPU-hours is time.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from datetime import date, datetime
 from decimal import Decimal
@@ -13,7 +12,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from llmflow.reports.money import change, known_sum
+from llmflow.reports.money import by_unit, change, known_sum
 
 UNMAPPED, UNALLOCATED, OTHER_MODELS = "UNMAPPED", "UNALLOCATED", "(other models)"
 
@@ -230,9 +229,7 @@ def added(parts: Sequence[Balance], unallocated: Balance | None = None) -> Balan
         elif field.type == Figure:
             nobodys = getattr(unallocated, field.name, None)
             sums[field.name] = known_sum(values if nobodys is None else [*values, nobodys]) if parts else nobodys
-    costs: Counter[str] = Counter()
-    for part in parts:
-        costs.update(part.token_costs)  # type: ignore[arg-type]
-    total = Balance(**sums, token_costs=dict(costs))  # type: ignore[arg-type]
+    costs = by_unit(cost for part in parts for cost in part.token_costs.items())
+    total = Balance(**sums, token_costs=costs)
     total.change = change(total.occupied_gpu_hours, total.previous_occupied_gpu_hours)
     return total

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -37,7 +36,7 @@ class Meter:
         names = [f"{month.first_day:%Y-%m}" for month in period.months()]
         self.tariffs = {name: tariff(settings.fluids, name) for name in names}
 
-    def energy(self, rows: Sequence[EnergyRow] | None) -> dict[str, Decimal | None]:
+    def energy(self, rows: Sequence[EnergyRow] | None) -> dict[str, Any]:
         """The fields named in `KWH`. None is for what was not measured."""
         if rows is None:
             return dict.fromkeys(KWH)

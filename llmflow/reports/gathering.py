@@ -53,7 +53,7 @@ def gather(settings: Settings, period: Period, now: datetime, connection: Connec
     if now < period.end:  # a month under way is compared with as much of the one before
         previous = replace(previous, end=min(previous.end, previous.start + (elapsed.end - period.start)))
 
-    lent, waits, reserved = Counter[tuple[str, str]](), guarantee.Findings(Counter(), set()), []
+    lent, waits, reserved = Counter[tuple[str, str]](), guarantee.Findings(Counter(), Counter()), []
     for month in period.months():
         quarters = read_quarters(month, connection)
         lent.update(loans(quarters))

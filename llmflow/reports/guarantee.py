@@ -24,7 +24,7 @@ WITH suspects AS (
     FROM unnest(%(quarter)s::bigint[], %(pool)s::text[], %(arena)s::text[], %(org)s::text[])
         AS suspect (quarter, pool, arena, org)
 ), delayed AS MATERIALIZED (
-    SELECT quarter, pool, arena, org, record.id, reclaims,
+    SELECT pool, arena, org, record.id, reclaims,
            ended_at - (latency_us - wait_us) * interval '1 microsecond' AS started
     FROM (SELECT DISTINCT bucket FROM suspects) AS buckets,
          LATERAL (
@@ -36,7 +36,7 @@ WITH suspects AS (
     JOIN usage_series ON usage_series.id = series JOIN suspects USING (org, pool)
     WHERE suspects.bucket = buckets.bucket AND arena IN ('', model)
 )
-SELECT org, count(DISTINCT (quarter, pool, arena)) AS checked, count(*) FILTER (
+SELECT org, count(*) AS checked, count(*) FILTER (
     WHERE reclaims = 0  -- one that was reclaimed had been borrowing, or gave way to a colleague
     AND NOT EXISTS (
         SELECT FROM usage_records AS own JOIN usage_series AS its ON its.id = own.series
@@ -54,22 +54,26 @@ FROM delayed GROUP BY org
 
 class Findings(NamedTuple):
     kept_waiting: Counter[str]
-    unchecked: set[str]  # organisations whose doubtful records are no longer kept
+    unchecked: Counter[str]  # doubtful requests whose records are no longer kept
 
 
 def examine(quarters: pd.DataFrame, connection: Connection) -> Findings:
     """`quarters` is from `read_quarters`."""
     others_borrowed = quarters.groupby(ARENA_QUARTER)["borrowers"].transform("sum") > quarters["borrowers"]
     had_room = quarters["slot_us"] < FULL * quarters["reserved_slot_us"]
-    suspects = quarters.loc[(quarters["delayed"] > 0) & others_borrowed & had_room, [*ARENA_QUARTER, "org"]]
+    suspects = quarters[(quarters["delayed"] > 0) & others_borrowed & had_room]
     if suspects.empty:
-        return Findings(Counter(), set())
-    rows = connection.execute(_KEPT_WAITING, {name: suspects[name].tolist() for name in suspects}).fetchall()  # type: ignore[misc]
-    unchecked = Counter(suspects["org"]) - Counter({row["org"]: row["checked"] for row in rows})
-    return Findings(Counter({row["org"]: row["kept_waiting"] for row in rows}), set(unchecked))
+        return Findings(Counter(), Counter())
+    rows = connection.execute(
+        _KEPT_WAITING, {name: suspects[name].tolist() for name in [*ARENA_QUARTER, "org"]}
+    ).fetchall()
+    doubtful = Counter({str(org): int(count) for org, count in suspects.groupby("org")["delayed"].sum().items()})
+    kept_waiting, checked = (Counter({row["org"]: row[name] for row in rows}) for name in ("kept_waiting", "checked"))
+    return Findings(kept_waiting, doubtful - checked)
 
 
-def verdict(in_share: int, kept_waiting: int, checked: bool) -> Verdict:
-    if kept_waiting > TOLERANCE * in_share:
-        return "missed"
-    return "untested" if not in_share else "held" if checked else "unknown"
+def verdict(in_share: int, kept_waiting: int, unchecked: int) -> Verdict:
+    allowed = TOLERANCE * in_share
+    if not in_share:
+        return "untested"
+    return "missed" if kept_waiting > allowed else "unknown" if kept_waiting + unchecked > allowed else "held"

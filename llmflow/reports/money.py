@@ -23,10 +23,17 @@ def hours(microseconds: float) -> Decimal:
 
 
 def known_sum(amounts: Iterable[Decimal | None]) -> Decimal | None:
-    """Unknown only if there are some, and none is known."""
+    """What is unknown is left out. But if all the rest is 0, the sum is unknown too."""
     amounts = list(amounts)
     known = [amount for amount in amounts if amount is not None]
-    return None if amounts and not known else sum(known, Decimal(0))
+    return None if len(known) < len(amounts) and not any(known) else sum(known, Decimal(0))
+
+
+def by_unit(amounts: Iterable[tuple[str, Decimal]]) -> dict[str, Decimal]:
+    sums: dict[str, Decimal] = {}
+    for unit, amount in amounts:
+        sums[unit] = sums.get(unit, 0) + amount
+    return sums
 
 
 def fraction(part: Decimal | float | None, whole: Decimal | float | None) -> float | None:

@@ -52,7 +52,5 @@ class Order:
 
 class Rendered(NamedTuple):
     files: dict[Format, bytes]
-    title: str
-    findings: list[str]
     troubles: list[str]  # what could not be read
     sha256: str | None  # of a closed month

@@ -40,9 +40,7 @@ def render(report: Report, order: Order) -> Rendered:
 
     files = {style: file(style) for style in order.formats}
     troubles = [summary.sentence(note, say) for note in report.notes if note.code == "unavailable"]
-    return Rendered(
-        files, title, summary.findings(report, say), troubles, report.closed.sha256 if report.closed else None
-    )
+    return Rendered(files, troubles, report.closed.sha256 if report.closed else None)
 
 
 def render_fluids(rows: list[dict[str, Any]], order: Order) -> Rendered:
@@ -59,7 +57,7 @@ def render_fluids(rows: list[dict[str, Any]], order: Order) -> Rendered:
         whole = ends | {"timezone": period.zone.key, "group_by": order.group_by, "rows": rows}
         return _csv(sheet) if style == "csv" else _json(whole)
 
-    return Rendered({style: file(style) for style in order.formats}, title, [], [], None)
+    return Rendered({style: file(style) for style in order.formats}, [], None)
 
 
 def _csv(sheet: Sheet) -> bytes:

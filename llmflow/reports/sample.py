@@ -114,7 +114,7 @@ def store_sample(settings: Settings, month: Period, connection: Connection) -> b
         )
         for day in range(len(month.days())):
             since, until = (min(month.end, month.start + timedelta(days=day + more)) for more in (0, 1))
-            jobs.append(("serving", since - _START_UP, until, gpus, 340))
+            jobs.append(("serving", since - _START_UP, until, gpus, 520))
             connection.execute(
                 "INSERT INTO instance_history VALUES (%s, %s, %s, %s, 'gpu', %s, %s, %s)",
                 [since, until, model, f"job-{len(jobs)}", _SLOTS, gpus, len(jobs)],
@@ -141,13 +141,18 @@ def _rollups(
             for (model, block), gpus in zip(settings.model.items(), _GPUS, strict=True):
                 assert block.cost
                 for name, borrowed, slots in _loads(reserved, busy, period is month, chance):
-                    series = min(chance.sample(people[model, name], 2), key=people[model, name].index)
+                    series = chance.choice(_at_work(people[model, name], local))
                     yield (
                         bucket,
                         series,
                         borrowed,
                         *_sums(slots * stride, gpus, borrowed, Prices.from_settings(block.cost), chance),
                     )
+
+
+def _at_work(people: list[Series], day: datetime) -> list[Series]:
+    """The same few all day, and fewer at the weekend."""
+    return random.Random(day.day).sample(people, max(1, len(people) // (5 if day.weekday() > 4 else 2)))
 
 
 def _loads(

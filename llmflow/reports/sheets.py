@@ -5,6 +5,7 @@ A column is named as its figure is in JSON. One that exists for each currency or
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
@@ -73,7 +74,7 @@ def matrix(report: Report) -> Iterator[Sheet]:
         rows = [
             {"lender": lender.name}
             | {
-                f"to:{name}": None if lender.lent_gpu_hours is None else lent.get((lender.name, name), 0)
+                f"to:{name}": None if lender.lent_gpu_hours is None else lent.get((lender.name, name), Decimal(0))
                 for name in names
             }
             for lender in report.partners

@@ -10,6 +10,7 @@ from llmflow.reports.wording import Wording
 
 LITTLE_USED = 0.25  # of a guarantee
 LARGE_CHANGE = 0.2
+_GAPS_ON_PAGE_ONE = ("no_history", "partial_history", "gpus_unknown", "energy_partial")
 _TERMS = ("guaranteed", "used", "borrowed", "lent", "priced", "guarantee")
 
 
@@ -50,7 +51,8 @@ def terms(say: Wording) -> list[str]:
 
 def findings(report: Report, say: Wording) -> list[str]:
     used = [*_guarantee(report, say), *_lending(report, say), *_change(report, say)]
-    return [*(used if report.total.requests else [say("finding.empty")]), *_slurm(report, say)]
+    gaps = [sentence(note, say) for note in report.notes if note.code in _GAPS_ON_PAGE_ONE]
+    return [*(used if report.total.requests else [say("finding.empty")]), *_slurm(report, say), *gaps]
 
 
 def _guarantee(report: Report, say: Wording) -> Iterator[str]:
@@ -90,7 +92,7 @@ def _change(report: Report, say: Wording) -> Iterator[str]:
     """By GPU-hours, or the smallest partner would always be the one that changed most."""
     changed = [partner for partner in report.partners if abs(partner.change or 0) >= LARGE_CHANGE]
     if changed:
-        one = max(changed, key=lambda one: abs((one.occupied_gpu_hours or 0) - (one.previous_occupied_gpu_hours or 0)))
+        one = max(changed, key=lambda one: abs(one.change or 0) * float(one.previous_occupied_gpu_hours or 0))
         before, now = say.measure(one.previous_occupied_gpu_hours), say.measure(one.occupied_gpu_hours)
         yield say("finding.change", name=one.name, before=before, now=now, change=say.percent(one.change, signed=True))
 

@@ -30,7 +30,11 @@ _SUMS = {
     **dict.fromkeys([*_COUNTS, "cost_nano", "gpu_us", "discarded_gpu_us", "delayed", "wait_us"], "sum"),
     "longest_wait_us": "max",
 }
-_SERIES = "SELECT id AS series, org, team, project, person, model, unit FROM usage_series"
+# People are only counted, so a number will do for each.
+_SERIES = """
+SELECT id AS series, org, team, project, coalesce(hashtextextended(person, 0), 0) AS person, model, unit
+FROM usage_series WHERE id = ANY(%(ids)s::integer[])
+"""
 _BY_SERIES_AND_DAY = """
 SELECT series, bucket::date - date '1970-01-01' AS day, borrowed::int AS borrowed,
        sum(requests) AS requests, sum(unserved) AS unserved_requests, sum(estimated) AS estimated_requests,
@@ -64,12 +68,12 @@ def day_of(number: Any) -> date:
 
 
 def read_usage(period: Period, connection: Connection) -> Usage:
-    series = read_frame(connection, _SERIES, {})
-    series["person"] = pd.Series(series["person"].factorize()[0]).where(series["person"] != "")
-    series = series.astype(dict.fromkeys(["org", "team", "project", "model", "unit"], "category"))
     parts = []
     for month in period.months():
-        rows = read_frame(connection, _BY_SERIES_AND_DAY, vars(month)).merge(series, on="series")
+        sums = read_frame(connection, _BY_SERIES_AND_DAY, vars(month))
+        series = read_frame(connection, _SERIES, {"ids": sums["series"].unique().tolist()})
+        series["person"] = series["person"].where(series["person"] != 0)
+        rows = sums.merge(series.astype(dict.fromkeys(["org", "team", "project", "model", "unit"], "category")))
         accounts = summed(rows, "org", "team", "project", "model", "unit", "borrowed")
         activity = rows[rows["requests"] > 0].groupby(["day", "org", "model", "person"], observed=True, dropna=False)
         parts.append(

@@ -33,14 +33,20 @@ class Wording:
 
     def measure(self, value: Number, signed: bool = False) -> str:
         """To a tenth, but a small figure keeps two digits, so that it is not taken for none."""
-        size = abs(value or 0)
-        places = 1 if size >= 1 or not size else 1 - Decimal(size).adjusted()
+        size = abs(Decimal(value or 0))
+        places = 1 if size >= 1 or not size else 1 - size.adjusted()
         return self.number(value, min(places, 9), signed)
 
     def percent(self, value: Number, signed: bool = False) -> str:
         if value is None:
             return self("format.unknown")
         return self("format.percent", number=self.number(value * 100, 1, signed))
+
+    def share(self, value: Number) -> str:
+        """As it was agreed: 31.25, and 50."""
+        if value is None:
+            return self("format.unknown")
+        return self("format.percent", number=self.amount(money.rounded(value * 100, 2).normalize()))
 
     def seconds(self, value: Number) -> str:
         if value is None:

@@ -16,7 +16,7 @@ from llmflow.reports.money import places
 from llmflow.reports.sheets import Sheet
 from llmflow.reports.wording import Wording
 
-_NARROWEST, _WIDEST = 14, 60
+_NARROWEST, _WIDEST = 16, 60
 _FRACTIONS = ("share", "change", "in_share_prompt", "borrowing_prompt", "kwh_difference")
 _TRANSLATED = ("verdict", "per")
 
@@ -49,12 +49,12 @@ def _write(page: Any, sheet: Sheet, say: Wording) -> None:
     for number, (name, values, look) in enumerate(zip(sheet.columns, columns, formats, strict=True), 1):
         cell = _cell(page, say.heading(name))
         shown = [f"{value:,.4f}" if isinstance(value, int | float | Decimal) else str(value or "") for value in values]
-        longest = max(map(len, [*shown, *cell.value.split()]))
-        page.column_dimensions[get_column_letter(number)].width = min(_WIDEST, max(_NARROWEST, longest + 3))
+        longest = max(map(len, [*shown, *cell.value.split(), cell.value[::2]]))  # a heading may take three lines
+        page.column_dimensions[get_column_letter(number)].width = min(_WIDEST, max(_NARROWEST, longest + 2))
         cell.font, cell.fill = Font(name="Calibri", size=11, bold=True, color="FFFFFF"), PatternFill("solid", "1F5A96")
         cell.alignment = Alignment("right" if look else "left", "top", wrap_text=True)
         headings.append(cell)
-    page.row_dimensions[1].height = 64
+    page.row_dimensions[1].height = 48
     page.freeze_panes = "B2"
     page.auto_filter.ref = f"A1:{get_column_letter(len(headings))}{len(sheet.rows) + 1}"
     page.page_setup.orientation, page.print_title_rows = "landscape", "1:1"
@@ -72,7 +72,9 @@ def _number_format(name: str, values: list[Any]) -> str | None:
     if isinstance(known[0], date):
         return "yyyy-mm-dd"
     if name in _FRACTIONS:
-        return "0.0%"
+        return "0.00%"
+    if name.endswith(("_per_mtok", "_seconds")):
+        return "0.000000" if name.endswith("_per_mtok") else "0.000"
     if all(isinstance(value, int) for value in known):
         return "#,##0"
     if "cost" in name and (booked := max(places(Decimal(value)) for value in known)) <= 3:
@@ -86,5 +88,7 @@ def _cell(page: Any, value: Any, number_format: str | None = None) -> Any:
         cell.data_type = "s"  # openpyxl takes "=..." for a formula, and "#N/A" for an error
     else:
         cell = WriteOnlyCell(page, value)
-        cell.number_format = number_format or "General"
+        cell.number_format = (
+            f"{number_format}_)" if number_format else "General"
+        )  # a little room before the next column
     return cell

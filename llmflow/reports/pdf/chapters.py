@@ -5,11 +5,11 @@ from datetime import date
 from decimal import Decimal
 
 from reportlab.lib.colors import linearlyInterpolatedColor, white
-from reportlab.platypus import CondPageBreak, Flowable
+from reportlab.platypus import Flowable, KeepTogether
 
 from llmflow.reports import sheets
 from llmflow.reports.figures import OTHER_MODELS, Balance, Cell, Reconciled, Report
-from llmflow.reports.money import known_sum
+from llmflow.reports.money import fraction, known_sum
 from llmflow.reports.pdf import charts
 from llmflow.reports.pdf.charts import Series
 from llmflow.reports.pdf.layout import BLUE, CHAPTER, GREY, INK, NOTE, ORANGE, SECTION, TEAL, Marked, table, text
@@ -34,12 +34,11 @@ def chapters(report: Report, say: Wording) -> Story:
     }
     for name, part in parts.items():
         if story := list(part(report, say)):
-            yield CondPageBreak(220 if len(story) > 1 else 80)
-            yield from (text(say(f"chapter.{name}"), CHAPTER), *story)
+            yield KeepTogether([text(say(f"chapter.{name}"), CHAPTER), *story])
 
 
-def _section(name: str, say: Wording) -> Story:
-    yield from (CondPageBreak(130), text(say(f"section.{name}"), SECTION))
+def _section(name: str, say: Wording) -> Flowable:
+    return text(say(f"section.{name}"), SECTION)
 
 
 def _balances(report: Report, say: Wording, figures: dict[str, str], unallocated: bool = False) -> Flowable:
@@ -66,7 +65,7 @@ def _lending(report: Report, say: Wording) -> Story:
     yield _balances(report, say, {say(f"short.{name}"): f"{name}_gpu_hours" for name in names})
     if not report.lending:
         return
-    yield from (CondPageBreak(min(400, 90 + 22 * len(report.partners))), *_section("matrix", say))
+    yield _section("matrix", say)
     if len(report.partners) > MOST_IN_MATRIX:
         largest = sorted(report.lending, key=lambda loan: -loan.occupied_gpu_hours)[:30]
         loans = [[loan.lender, loan.borrower, say.measure(loan.occupied_gpu_hours)] for loan in largest]
@@ -127,10 +126,13 @@ def _reconciliation(report: Report, say: Wording) -> Story:
         Series(say(f"jobs.{part}"), colour, [max(0, getattr(row, f"{part}_gpu_hours") or 0) for _, row in named])
         for part, colour in parts.items()
     ]
+    busy = [fraction(row.occupied_gpu_hours, row.slurm_gpu_hours) for _, row in named]
     if any(stacked[0].values) and len(named) <= 30:
-        yield charts.bars([name for name, _ in named], stacked)
+        yield charts.bars(
+            [name for name, _ in named], stacked, ["" if one is None else say.percent(one) for one in busy]
+        )
     if found.total.jobs_compared:
-        yield from _section("energy_check", say)
+        yield _section("energy_check", say)
         rows = [
             [
                 name,
@@ -151,7 +153,7 @@ def _reconciliation(report: Report, say: Wording) -> Story:
         )
         yield from (table(list(map(say, headings)), rows, total=True), text(say("caption.energy_check"), NOTE))
     if found.suggested_prices:
-        yield from _section("prices", say)
+        yield _section("prices", say)
         rates = ("input_per_mtok", "cached_per_mtok", "output_per_mtok")
         rows = [
             [
@@ -213,4 +215,4 @@ def _chargeback(report: Report, say: Wording) -> Story:
 
 def _method(report: Report, say: Wording) -> Story:
     for name in _METHOD:
-        yield from (CondPageBreak(60), text(say(f"method.{name}_title"), SECTION), text(say(f"method.{name}")))
+        yield from (text(say(f"method.{name}_title"), SECTION), text(say(f"method.{name}")))

@@ -13,6 +13,7 @@ from llmflow.reports.pdf.layout import BLUE, INK, NOTE, ORANGE, POINT, SECTION, 
 from llmflow.reports.wording import Wording
 
 MOST_ON_ONE_PAGE = 16
+_NAME_WIDTH = 105
 _VERDICT_COLOURS = {"held": layout.GREEN, "missed": layout.RED}
 
 
@@ -101,7 +102,12 @@ def _table(report: Report, say: Wording) -> Flowable:
     if report.total.fluids_cost is not None:
         columns[say("column.energy_cost", name=report.fluids_currency)] = lambda row: say.amount(row.fluids_cost)
     rows: list[list[str | Marked]] = [
-        [one.name, say.percent(one.share), *(cell(one) for cell in columns.values()), verdict(one, say)]
+        [
+            layout.shortened(one.name, _NAME_WIDTH, 8),
+            say.share(one.share),
+            *(cell(one) for cell in columns.values()),
+            verdict(one, say),
+        ]
         for one in report.partners
     ]
     if report.unallocated and report.unallocated.fluids_cost:
@@ -116,4 +122,6 @@ def _bars(partners: list[Partner], say: Wording) -> Flowable:
         return charts.Series(say(f"short.{name}"), colour, [getattr(one, f"{name}_gpu_hours") for one in partners])
 
     stacked = [series("in_share", BLUE), series("borrowed", ORANGE)]
-    return charts.bars([partner.name for partner in partners], stacked, series("guaranteed", INK))
+    parts = [fraction(partner.occupied_gpu_hours, partner.guaranteed_gpu_hours) for partner in partners]
+    remarks = ["" if part is None else say.percent(part) for part in parts]
+    return charts.bars([partner.name for partner in partners], stacked, remarks, series("guaranteed", layout.GREY))

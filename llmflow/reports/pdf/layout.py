@@ -23,7 +23,7 @@ BLUE, ORANGE, TEAL, GREY = map(HexColor, ("#1f5a96", "#e08a2b", "#7cc4bd", "#dde
 GREEN, RED = map(HexColor, ("#1d7a46", "#b3261e"))
 
 _PADDING = 4
-_NARROWEST_NAME = 80
+_NARROWEST_NAME, _USUAL_NAME, _WIDEST_NAME, _NARROWEST_FIGURE = 80, 85, 190, 27
 
 
 def register_fonts() -> None:
@@ -41,7 +41,7 @@ def style(size: float, font: str = REGULAR, colour: Color = INK, **more: Any) ->
 TITLE = style(21, BOLD, spaceAfter=2)
 SUBTITLE = style(9.5, colour=MUTED, spaceAfter=10)
 CHAPTER = style(15, BOLD, spaceBefore=22, spaceAfter=6)
-SECTION = style(10, BOLD, BLUE, spaceBefore=12, spaceAfter=4)
+SECTION = style(10, BOLD, BLUE, spaceBefore=12, spaceAfter=4, keepWithNext=True)
 BODY = style(8.8, spaceAfter=5)
 POINT = style(8.8, spaceAfter=3, leftIndent=11)
 NOTE = style(7.3, colour=MUTED, spaceBefore=4, spaceAfter=3)
@@ -100,7 +100,7 @@ def table(
                 commands += [("BACKGROUND", *at, cell.background) if cell.background else ("FONTNAME", *at, BOLD)]
             elif x < names and _width(cell, size) > widths[x]:
                 cells[y][x] = text(cell, style(size))
-    return Table(cells, widths, style=commands, repeatRows=1, spaceAfter=4)
+    return Table(cells, widths, style=commands, repeatRows=1, hAlign="LEFT", spaceBefore=4, spaceAfter=6)
 
 
 def _width(words: str, size: float, font: str = REGULAR) -> float:
@@ -117,14 +117,19 @@ def _fit(headings: Sequence[str], rows: list[list[str]], names: int) -> tuple[fl
             )
             for x, heading in enumerate(headings)
         ]
+        widths = [min(one, _WIDEST_NAME) if x < names else max(one, _NARROWEST_FIGURE) for x, one in enumerate(widths)]
         room = WIDTH - sum(widths[names:])
         if room >= sum(min(width, _NARROWEST_NAME) for width in widths[:names]):
             break
     while (excess := sum(widths[:names]) - max(room, 40 * names)) > 0.01:
         widest = widths.index(max(widths[:names]))
         widths[widest] -= min(excess, 5)
-    spare = max(0, WIDTH - sum(widths)) / len(widths)
-    return size, [width + spare for width in widths]
+    # What is left goes to the narrowest figures first, so that tables line up with each other.
+    while WIDTH - sum(widths) > 0.01:
+        cramped = [x for x in range(names) if widths[x] < _USUAL_NAME]
+        narrowest = min(cramped or range(names, len(widths)), key=widths.__getitem__)
+        widths[narrowest] += min(1, WIDTH - sum(widths))
+    return size, widths
 
 
 def tiles(figures: Sequence[tuple[str, str, str]]) -> Flowable:
@@ -143,4 +148,4 @@ def tiles(figures: Sequence[tuple[str, str, str]]) -> Flowable:
         ("TOPPADDING", (0, 0), (-1, 0), 7),
         ("BOTTOMPADDING", (0, -1), (-1, -1), 7),
     ]
-    return Table(cells, [each] * len(figures), style=commands, spaceAfter=2)  # type: ignore[arg-type]
+    return Table(cells, [each] * len(figures), style=commands, hAlign="LEFT", spaceAfter=4)  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """A partner's own page."""
 
+import math
 from collections.abc import Sequence
 
 from reportlab.platypus import Flowable, KeepInFrame
@@ -15,7 +16,7 @@ MOST_PROJECTS, MOST_MODELS = 6, 4
 
 
 def partner_page(partner: Partner, report: Report, say: Wording) -> list[Flowable]:
-    about = [say("partner.share", share=say.percent(partner.share))]
+    about = [say("partner.share", share=say.share(partner.share))]
     if partner.cost_center:
         about.append(say("partner.cost_center", code=partner.cost_center))
     if people := partner.adoption.overall.people:
@@ -67,7 +68,7 @@ def _waits(partner: Partner, say: Wording) -> list[Flowable]:
         [
             say(f"short.{name}"),
             say.number(waits.requests),
-            say.percent(waits.prompt),
+            say.percent(math.floor((waits.prompt or 0) * 1000) / 1000),  # 100 % is kept for all
             *map(say.seconds, (waits.mean_seconds, waits.longest_seconds)),
         ]
         for name, waits in (("in_share", found.in_share), ("borrowing", found.borrowing))
