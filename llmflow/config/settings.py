@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
+from llmflow.config.auditing import AuditingSettings
 from llmflow.config.energy import EnergySettings
 from llmflow.config.mail import MailSettings
 from llmflow.config.reporting import ReportingSettings
@@ -211,7 +212,7 @@ class Health(Section):
     """An instance that has requests and shows no progress for this long is tested with one token."""
 
 
-class Settings(ReportingSettings, EnergySettings, MailSettings):
+class Settings(ReportingSettings, AuditingSettings, EnergySettings, MailSettings):
     """Attributes outside any block."""
 
     listen: ListenAddress = Address("127.0.0.1", 8080)
