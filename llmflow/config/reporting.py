@@ -69,7 +69,7 @@ class ReportingSettings(Section):
     def _can_be_delivered(cls, plan: DecisionReport, info: ValidationInfo) -> DecisionReport:
         """`info.data` has the blocks of the bases that `Settings` lists after this one, unless they are wrong."""
         if (exports := info.data.get("export")) is not None and plan.destination not in exports:
-            raise ValueError(f'needs its destination. Add: export "{plan.destination}" {{ path = "FOLDER" }}')
+            raise ValueError(f'needs its destination. Add a block: export "{plan.destination}"')
         if plan.mail_to and "alerts" in info.data and not info.data["alerts"].smtp:
             raise ValueError("has mail_to, which needs a relay. Add an smtp block inside alerts { }")
         return plan

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import psycopg
 
+from llmflow.audit import chain
+from llmflow.audit.events import Event
 from llmflow.errors import OperatorError
 from llmflow.ledger.periods import Period
 from llmflow.ledger.storing import exclude_writers
@@ -33,10 +35,15 @@ def seal(month: Period, connection: Connection) -> None:
 
 def freeze(month: Period, figures: bytes, connection: Connection) -> None:
     """The first to freeze a sealed month wins."""
-    connection.execute(
+    checksum = hashlib.sha256(figures).hexdigest()
+    frozen = connection.execute(
         "UPDATE closed_months SET figures = %s, sha256 = %s, closed_at = now() WHERE month = %s AND figures IS NULL",
-        [figures, hashlib.sha256(figures).hexdigest(), month.month],
+        [figures, checksum, month.month],
     )
+    if frozen.rowcount:  # a checksum beside its figures could be replaced with them
+        chain.append(
+            [Event("system", "report.closed", target=str(month.month), after={"sha256": checksum})], connection
+        )
 
 
 def read_frozen(month: Period, connection: Connection) -> Frozen | None:

@@ -13,6 +13,8 @@ from typing import Any
 
 import trio
 
+from llmflow.audit import chain
+from llmflow.audit.events import Event
 from llmflow.config.reporting import DecisionReport, Format
 from llmflow.config.settings import MIB, Settings
 from llmflow.errors import OperatorError
@@ -21,7 +23,7 @@ from llmflow.ledger.periods import last_month
 from llmflow.mail.sending import send_mail
 from llmflow.reports.orders import MEDIA_TYPES, Order, Rendered
 from llmflow.reports.wording import Wording
-from llmflow.store.database import Database, StoreUnavailable
+from llmflow.store.database import Connection, Database, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -41,25 +43,15 @@ ON CONFLICT (month, step) DO UPDATE SET claimed_at = now()
     WHERE other.done_at IS NULL AND other.claimed_at < now() - interval '1 hour'
 RETURNING step
 """
-_FINISH = "UPDATE report_deliveries SET done_at = now() WHERE month = %s AND step = %s RETURNING step"
+_FINISH = "UPDATE report_deliveries SET done_at = now() WHERE month = %s AND step = %s AND done_at IS NULL"
 _RELEASE = "DELETE FROM report_deliveries WHERE month = %s AND step = %s AND done_at IS NULL RETURNING step"
-
-Delivered = Callable[[str, str, int], Awaitable[None]]
-"""Is told the month, the step (a format, or "mail"), and the bytes that went."""
 
 
 class Delivery:
-    def __init__(
-        self,
-        database: Database,
-        exports: Exports,
-        produce: Callable[[Order], Awaitable[Rendered]],
-        delivered: Delivered | None,
-    ) -> None:
+    def __init__(self, database: Database, exports: Exports, produce: Callable[[Order], Awaitable[Rendered]]) -> None:
         self._database = database
         self._exports = exports
         self._produce = produce
-        self._delivered = delivered
 
     async def deliver(self, settings: Settings, now: datetime) -> None:
         """Take the steps that are due. Raises `OperatorError` or `Refusal`, and the next call goes on from there."""
@@ -101,16 +93,22 @@ class Delivery:
         except OperatorError:
             await self._ask(_RELEASE, month, step)
             raise
-        await self._finish(month, step)
+        await self._finish(month, step, size)
         log.info("Delivered the report of %s (%s, %d bytes).", month, step, size)
-        if self._delivered:
-            await self._delivered(month, step, size)
 
-    async def _finish(self, month: str, step: str) -> None:
+    async def _finish(self, month: str, step: str, size: int) -> None:
         """A step that was taken and not marked would be taken again, so this outlasts an outage or a stop."""
+
+        def mark(connection: Connection) -> None:
+            if connection.execute(_FINISH, [month, step]).rowcount:
+                went = {"step": step, "bytes": size}
+                chain.append(
+                    [Event("system", "report.delivered", "decision-report", target=month, after=went)], connection
+                )
+
         while True:
             with suppress(StoreUnavailable), trio.CancelScope(shield=True):
-                await self._ask(_FINISH, month, step)
+                await self._database.run(mark, STORE_TIMEOUT)
                 return
             await trio.sleep(STORE_TIMEOUT)
 

@@ -44,8 +44,10 @@ def read_closed(period: Period, connection: Connection) -> Report | None:
 
 def gather(settings: Settings, period: Period, now: datetime, connection: Connection) -> Gathered:
     # One snapshot, or records that arrive meanwhile would be in some of the figures only.
+    [limit] = connection.execute("SHOW statement_timeout")
     connection.commit()
     connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+    connection.execute("SELECT set_config('statement_timeout', %(statement_timeout)s, true)", limit)
     use_zone(connection, period.zone)
     connection.execute("SET LOCAL jit = off; SET LOCAL work_mem = '64MB'")
     elapsed = replace(period, end=max(period.start, min(period.end, now)))

@@ -18,23 +18,25 @@ from llmflow.store.database import Connection
 FULL = 0.9  # of a reservation, on average over a quarter hour
 TOLERANCE = 0.001  # of the requests within share
 
+# The planner cannot guess how many requests waited. OFFSET 0 holds it to one search of the index for each quarter hour.
 _KEPT_WAITING = """
 WITH suspects AS (
-    SELECT *, to_timestamp(quarter * 900) AS bucket
+    SELECT to_timestamp(quarter * 900) AS bucket, array_agg(ARRAY[org, pool, arena]::text) AS places
     FROM unnest(%(quarter)s::bigint[], %(pool)s::text[], %(arena)s::text[], %(org)s::text[])
         AS suspect (quarter, pool, arena, org)
+    GROUP BY quarter
 ), delayed AS MATERIALIZED (
-    SELECT pool, arena, org, record.id, reclaims,
-           ended_at - (latency_us - wait_us) * interval '1 microsecond' AS started
-    FROM (SELECT DISTINCT bucket FROM suspects) AS buckets,
-         LATERAL (
-             SELECT * FROM usage_records
-             WHERE ended_at >= bucket AND ended_at < bucket + interval '15 minutes'
-               AND wait_us > 1000000 AND NOT borrowed AND instance IS NOT NULL
-             OFFSET 0  -- keeps this a search of the index
-         ) AS record
-    JOIN usage_series ON usage_series.id = series JOIN suspects USING (org, pool)
-    WHERE suspects.bucket = buckets.bucket AND arena IN ('', model)
+    SELECT org, pool, arena, id, reclaims, ended_at - (latency_us - wait_us) * interval '1 microsecond' AS started
+    FROM suspects, LATERAL (
+        SELECT * FROM usage_records
+        WHERE ended_at >= bucket AND ended_at < bucket + interval '15 minutes'
+          AND wait_us > 1000000 AND NOT borrowed AND instance IS NOT NULL
+        OFFSET 0
+    ) AS record, LATERAL (
+        SELECT org, pool, arena FROM usage_series, unnest(ARRAY[model, '']) AS arena
+        WHERE usage_series.id = record.series AND ARRAY[org, pool, arena]::text = ANY(places)
+        LIMIT 1
+    ) AS place
 )
 SELECT org, count(*) AS checked, count(*) FILTER (
     WHERE reclaims = 0  -- one that was reclaimed had been borrowing, or gave way to a colleague

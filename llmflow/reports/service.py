@@ -14,7 +14,7 @@ from llmflow.exports.exports import Exports
 from llmflow.gateway.core import Gateway
 from llmflow.ledger.retention import expire_oldest
 from llmflow.reports.child import produce_in_child
-from llmflow.reports.delivery import Delivered, Delivery
+from llmflow.reports.delivery import Delivery
 from llmflow.reports.orders import MEDIA_TYPES, Kind, Order, Rendered, choose_period
 
 log = logging.getLogger(__name__)
@@ -25,9 +25,9 @@ EXPIRY_TIMEOUT = 300
 
 
 class Reports:
-    def __init__(self, gateway: Gateway, exports: Exports, delivered: Delivered | None = None) -> None:
+    def __init__(self, gateway: Gateway, exports: Exports) -> None:
         self._gateway = gateway
-        self._delivery = Delivery(gateway.database, exports, self._produce, delivered)
+        self._delivery = Delivery(gateway.database, exports, self._produce)
         self._running = 0
 
     async def run(self) -> None:

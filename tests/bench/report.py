@@ -35,6 +35,15 @@ SELECT to_timestamp(quarter * 900), 7, 0, 0, 7000, 0, 700, 1000000, 100000000, 1
 FROM generate_series({first}::bigint, {last} - 1) AS quarter, usage_series WHERE (quarter + id / 12) % {every} = 0
 ORDER BY quarter
 """
+# Three bad days, whose million records must all be searched. One in 19 waited three seconds.
+_WAITS = f"""
+SELECT add_usage_partition('2025-12-01');
+INSERT INTO usage_records
+SELECT timestamptz '2025-12-01Z' + n * interval '0.26 s', gen_random_uuid(), 1, 1, 1, 0, 0, (n % 19 = 0)::int * 3000000,
+       9000000, 1, 0, 1, 1 + n * 7 % {PEOPLE}, 1, 0, 200, 0, false, false, false, '/v1/completions', 'e0'
+FROM generate_series(0, 999999) AS n;
+UPDATE usage_rollups SET delayed = 1 WHERE bucket >= '2025-12-01Z' AND bucket < '2025-12-04Z' AND series % 5 = 0
+"""
 _CAPACITY_AND_ENERGY = f"""
 INSERT INTO capacity_history
 SELECT day, day + interval '1 day', 'gpu', 'm' || model, 120, 12, shares, reserved
@@ -61,6 +70,7 @@ def fill(connection):
     )
     connection.execute(_ROLLUPS.format(first=new_year, last=november, every=41))
     connection.execute(_ROLLUPS.format(first=november, last=end, every=4))
+    connection.execute(_WAITS)
     connection.execute(_CAPACITY_AND_ENERGY)
     connection.commit()
     connection.autocommit = True

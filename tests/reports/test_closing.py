@@ -31,6 +31,7 @@ def test_figures_that_were_altered_are_refused(books):
     checksum = books.report(close=True).closed.sha256
     [stored] = books.connection.execute("SELECT figures FROM closed_months")
     assert hashlib.sha256(stored["figures"]).hexdigest() == checksum
+    assert books.audited("report.closed") == [{"sha256": checksum}]
     books.connection.execute("UPDATE closed_months SET figures = %s", [stored["figures"].replace(b"GL-A", b"GL-B")])
     with pytest.raises(OperatorError, match="checksum"):
         books.report()
@@ -42,7 +43,7 @@ def test_a_month_that_cannot_be_closed_stays_open(books):
     with pytest.raises(Refusal, match="whole month"):
         books.report(start="2026-03-02", end="2026-04", close=True)
     books.configure(PARTNERS + 'slurm {\nsacct_file = "missing"\nsreport_file = "missing"\n}')
-    with pytest.raises(OperatorError, match="stays open.*--force"):
+    with pytest.raises(OperatorError, match=r"stays open.*--force"):
         books.report(close=True)
     assert not books.connection.execute("SELECT FROM closed_months").rowcount
     assert books.report(close=True, force=True).closed

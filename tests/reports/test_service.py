@@ -7,10 +7,10 @@ import sys
 import pytest
 import trio
 from aiosmtpd.controller import Controller
-from llmflow.exports.exports import Exports
 
 from llmflow.config.loading import ConfigError
 from llmflow.errors import OperatorError, Refusal
+from llmflow.exports.exports import Exports
 from llmflow.reports import delivery
 from llmflow.reports.service import Reports
 from tests.support.processes import free_port
@@ -19,7 +19,10 @@ from tests.support.sites import site
 
 DUE = at("2026-04-02")
 DELIVERY = """
-export "out" {{ path = "out" }}
+export "out" {{
+  kind = "file"
+  path = "out"
+}}
 decision_report {{
   destination = "out"
   formats     = ["pdf", "csv"]
@@ -63,8 +66,8 @@ def start(start_gateway, start_simulator, tmp_path):
     return start
 
 
-def reports_of(gateway, delivered=None):
-    return Reports(gateway.core, Exports(lambda: gateway.core.site.settings), delivered)
+def reports_of(gateway):
+    return Reports(gateway.core, Exports(lambda: gateway.core.site.settings))
 
 
 async def test_a_report_has_the_last_request_and_only_the_partners_asked_for(start, books):
@@ -106,20 +109,17 @@ def test_the_gateways_process_loads_no_library_of_the_reports():
 
 
 async def test_a_month_is_delivered_once_through_failures_and_restarts(start, books, relay):
-    gateway, told = await start(DELIVERY.format(port=relay.port)), []
+    gateway = await start(DELIVERY.format(port=relay.port))
     folder = books.folder / "out/decision/2026-03"
 
-    async def tell(month, step, size):
-        told.append((month, step))
-
-    await reports_of(gateway, tell).deliver(DUE)  # no gateway ran in March
+    await reports_of(gateway).deliver(DUE)  # no gateway ran in March
     books.store(used("a", 1))
-    await reports_of(gateway, tell).deliver(at("2026-04-01T23:59"))
+    await reports_of(gateway).deliver(at("2026-04-01T23:59"))
     assert not folder.exists()
 
     relay.answer = "451 Try later"
     with pytest.raises(OperatorError, match="451"):
-        await reports_of(gateway, tell).deliver(DUE)
+        await reports_of(gateway).deliver(DUE)
     exported = {path.name: path.read_bytes() for path in folder.iterdir()}
     assert exported.keys() == {"decision-2026-03.pdf", "decision-2026-03.csv"}
 
@@ -127,12 +127,12 @@ async def test_a_month_is_delivered_once_through_failures_and_restarts(start, bo
     books.store(used("a", 1))
     async with trio.open_nursery() as nursery:
         for _ in range(2):
-            nursery.start_soon(reports_of(gateway, tell).deliver, DUE)
-    await reports_of(gateway, tell).deliver(DUE)
+            nursery.start_soon(reports_of(gateway).deliver, DUE)
+    await reports_of(gateway).deliver(DUE)
     [message] = relay.messages
     assert (message["To"], message["Subject"]) == ("finance@example.org", "Shared inference: March 2026")
     assert {part.get_filename(): part.get_payload(decode=True) for part in message.iter_attachments()} == exported
-    assert told == [("2026-03", step) for step in ("pdf", "csv", "mail")]
+    assert [after["step"] for after in books.audited("report.delivered")] == ["pdf", "csv", "mail"]
 
 
 async def test_a_file_too_large_to_mail_is_named_instead(start, books, relay, monkeypatch):
@@ -167,7 +167,7 @@ async def test_retention_takes_the_old_records_and_keeps_the_totals(start, books
     [
         ('timezone = "Europe/Pari"', 'the nearest is "Europe/Paris"'),
         ('retention { records = "1h" }', "a day or more"),
-        ('decision_report { destination = "out" }', 'Add: export "out"'),
+        ('decision_report { destination = "out" }', 'block: export "out"'),
         (DELIVERY.partition("alerts")[0].format(), "needs a relay"),
     ],
 )

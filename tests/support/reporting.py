@@ -70,7 +70,8 @@ class Books:
 
     def empty(self):
         self.connection.execute(
-            "DELETE FROM usage_records; DELETE FROM usage_rollups; DELETE FROM capacity_history; DELETE FROM energy_readings"
+            "DELETE FROM usage_records; DELETE FROM usage_rollups;"
+            " DELETE FROM capacity_history; DELETE FROM energy_readings"
         )
 
     def store(self, *records):
@@ -93,10 +94,15 @@ class Books:
 
     def energy(self, active, idle=0, when="2026-03-10T12:00", model="m", job=None):
         self.connection.execute(
-            "INSERT INTO energy_readings (bucket, active_mj, idle_mj, watched_ms, measured_ms, job_id, model, pool, instance)"
+            "INSERT INTO energy_readings"
+            " (bucket, active_mj, idle_mj, watched_ms, measured_ms, job_id, model, pool, instance)"
             " VALUES (%s, %s, %s, 900000, 900000, %s, %s, 'gpu', 'e0')",
             [at(when), active, idle, job, model],
         )
+
+    def audited(self, action):
+        entries = self.connection.execute("SELECT entry::json FROM audit_entries ORDER BY seq")
+        return [row["entry"]["after"] for row in entries if row["entry"]["action"] == action]
 
     def order(self, month="2026-03", start=None, end=None, formats=("json",), kind="decision", language="en", **more):
         period = choose_period(None if start else month, start, end, NOW, self.settings.zone)
