@@ -1,5 +1,5 @@
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from email import message_from_bytes, policy
 from email.message import EmailMessage
 from types import SimpleNamespace
@@ -35,6 +35,7 @@ class Inbox(list):
 @pytest.fixture
 def smtp(tmp_path):
     def smtp(server, more=""):
+        (tmp_path / "password").touch(0o600)
         (tmp_path / "password").write_text("correct horse")
         block = f'server = "{server}"\nfrom = "llmflow@example.org"\nto = ["ops@example.org"]\n{more}'
         return parse_settings(f"alerts {{\nsmtp {{\n{block}\n}}\n}}\n", tmp_path / "gateway.hcl").alerts.smtp
@@ -125,14 +126,17 @@ async def test_a_relay_that_dawdles_is_hung_up_on_at_the_deadline(smtp, nursery,
     async def dawdle(stream):
         await stream.send_all(b"220-wait\r\n")
         mock_clock.jump(3600)
-        assert await stream.receive_some() == b""
+        with suppress(trio.BrokenResourceError):  # if the greeting was still unread
+            assert await stream.receive_some() == b""
         hung_up.set()
 
     listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
     await nursery.start(trio.serve_listeners, dawdle, listeners)
     with pytest.raises(MailError, match="did not finish in 3600 s"):
         await send_mail(smtp(f"127.0.0.1:{listeners[0].socket.getsockname()[1]}", 'timeout = "1h"'), letter())
-    await hung_up.wait()
+    mock_clock.rate = 1
+    with trio.fail_after(30):
+        await hung_up.wait()
 
 
 async def test_a_relay_that_is_down(smtp):

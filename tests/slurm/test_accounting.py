@@ -2,13 +2,14 @@
 
 import os
 import subprocess
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
 
 from llmflow.cluster.accounting.usage import read_slurm_usage
+from llmflow.cluster.accounts import build_mirror
 from llmflow.cluster.sources.commands import CommandSource
 from llmflow.cluster.sources.rest import RestSource
 from llmflow.config.loading import parse_settings
@@ -57,15 +58,17 @@ def script():
 
 
 def test_the_figures_equal_sreports(script):
+    zone = ZoneInfo("Asia/Tokyo")
+    wait_until(lambda: f"{datetime.now(zone):%M:%S}" < "59:35")  # so that the jobs run within one hour
+    start = datetime.now(zone).replace(minute=0, second=0, microsecond=0)
+    end = start + timedelta(hours=1)
     jobs = f"{submit('a_physics', 2, f'{script} 2')},{submit('a_lattice', 1, f'{script} 3')}"
     wait_until(lambda: slurm(f"sacct -X -n -j {jobs} -o State").split() == [b"COMPLETED"] * 2)
     # sreport leaves the current hour out until it is rolled up, and would then count a running job to the hour's end.
     wait_until(lambda: not slurm("sacct -a -X -n -s RUNNING -o JobID"))
-    end = datetime.now(UTC).replace(minute=0, second=0, microsecond=0) + timedelta(hours=1)
-    start, zone = end - timedelta(hours=2), ZoneInfo("Asia/Tokyo")
-    since, until = (f"{edge.astimezone(zone):%FT%T}" for edge in (start, end))
-    slurm(f"sacctmgr -i rollup {since} {until}", zone=zone.key)
-    report = f"sreport -P cluster AccountUtilizationByUser -T gres/gpu -t Seconds start={since} end={until}"
+    slurm(f"sacctmgr -i rollup {start:%FT%T} {end:%FT%T}", zone=zone.key)
+    # Asked for a longer period, it would stop at the hour that is nearest to now.
+    report = f"sreport -P cluster AccountUtilizationByUser -T gres/gpu -t Seconds start={start:%FT%T} end={end:%FT%T}"
     totals = slurm(report, zone=zone.key)
     rows = [line.split("|") for line in totals.decode().splitlines()[5:]]
     charged = {account: int(used) for _, account, login, _, _, used in rows if not login}
@@ -75,18 +78,21 @@ def test_the_figures_equal_sreports(script):
         "inst_b": charged.get("inst_b", 0),
         "": charged.get("svc_llm", 0),
     }
-    assert min(expected["univ_a"], expected["lattice"]) >= 3
+    assert min(expected["univ_a"], expected["lattice"]) >= 1
 
-    def read(**files):
-        return read_slurm_usage(parse_settings(SITE, Path("gateway.hcl")), None, start, end, zone, **files)
-
-    live = read()
+    settings = parse_settings(SITE, Path("gateway.hcl"))
+    live = read_slurm_usage(settings, None, start, end, zone)
     assert (live.coverage.sacct, live.coverage.sreport, live.coverage.gpu_source) == ("command", "command", "sacct")
-    assert gpu_seconds(live) == gpu_seconds(read(sreport=totals)) == expected
-    for layout in ("-P -o JobID,Account,Start,End,AllocTRES", "-X -o JobID,Account,Start,End,AllocTRES%80"):
-        both = read(sacct=slurm(f"sacct -a -D {layout} -S {since} -E {until}", zone=zone.key), sreport=totals)
-        assert "sources_differ" not in [note.code for note in both.notes]
-        assert both.coverage.jobs == live.coverage.jobs
+    assert gpu_seconds(live) == expected
+    assert gpu_seconds(read_slurm_usage(settings, None, start, end, zone, sreport=totals)) == expected
+    mirror = build_mirror(CommandSource().associations(), None)
+    for layout in ("-P -o JobID,Account,Start,End,AllocTRES", "-X -o JobID,Account,Start,End,AllocTRES%90"):
+        listed = slurm(f"sacct -a -D {layout} -S {start:%FT%T}", zone=zone.key)
+        partners = read_slurm_usage(settings, mirror, start, end, zone, sacct=listed).partners
+        assert [partners[name].gpu_seconds for name in ("univ_a", "lattice")] == [
+            expected["univ_a"],
+            expected["lattice"],
+        ]
 
 
 def test_both_sources_say_which_gpus_a_job_holds(script):

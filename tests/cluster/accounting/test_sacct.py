@@ -5,7 +5,7 @@ from itertools import combinations
 from zoneinfo import ZoneInfo
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from llmflow.cluster.accounting.figures import Usage
@@ -177,6 +177,7 @@ def test_a_file_past_the_limit_is_refused(read, monkeypatch):
         read(captured("sacct-december"))
 
 
+@example([(0, 9, 1, 0), (1, 1, 1, 0), (5, 1, 1, 0), (9, 1, 1, 0)])
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 9), st.integers(1, 4), st.integers(0, 2)), min_size=1))
 def test_the_jobs_that_shared_a_node_are_flagged_and_days_add_up(read, jobs):
     first, text, held = datetime(2026, 12, 1, 0, 30, tzinfo=UTC), HEADER, []

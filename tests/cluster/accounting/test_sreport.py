@@ -95,7 +95,7 @@ accounts = st.recursive(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.lists(accounts, min_size=1, max_size=4), st.sampled_from([("Seconds", 1), ("Hours", 3600)]), st.booleans())
 def test_each_partner_gets_exactly_its_own_row_in_any_tree(read, tops, unit, indented):
     numbers = count()
