@@ -87,12 +87,12 @@ async def _show(config: Path, once: bool, app: App) -> None:
             await tour.guarantee()
             await tour.usage()
             key = await tour.new_key("chemistry", "you")
-        except* httpx.HTTPError:
+            await _write_sample_report(config.parent)
+        except* Exception:  # Ctrl-C ends the requests, and can catch the report's process as it starts
             if not app.gateway.draining:
                 raise
     if app.gateway.draining:  # Ctrl-C
         return
-    await _write_sample_report(config.parent)
     if once:
         signal.raise_signal(signal.SIGTERM)
         return

@@ -1,5 +1,7 @@
 """Makes a report in a child process, so that the gateway neither stalls nor loads pandas."""
 
+import signal
+
 import anyio
 import anyio.to_process
 import trio
@@ -15,7 +17,7 @@ async def produce_in_child(settings: Settings, order: Order) -> Rendered:
     with trio.move_on_after(TIMEOUT):
         try:
             return await anyio.to_process.run_sync(_produce, settings, order, cancellable=True)
-        except anyio.BrokenWorkerProcess:
+        except (anyio.BrokenWorkerProcess, KeyboardInterrupt):  # the child's, while it was starting
             raise OperatorError(
                 "The process that makes the report ended, perhaps for want of memory. Ask for a shorter period."
             ) from None
@@ -23,6 +25,7 @@ async def produce_in_child(settings: Settings, order: Order) -> Rendered:
 
 
 def _produce(settings: Settings, order: Order) -> Rendered:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, where anyio would raise it again
     from llmflow.reports.producing import produce
 
     try:

@@ -70,8 +70,8 @@ def test_the_contents_and_the_page_numbers_are_right(sampled):
     listed = dict(re.findall(r"(\d+) ?(Method|college|Chargeback)", texts[1]))
     assert len(listed) == 3
     assert all(f" {title} " in texts[int(number) - 1] for number, title in listed.items())
-    assert "college borrowed the most" in texts[0]
-    assert "institute lent the most" in texts[0]
+    assert "largest borrower was college" in texts[0]
+    assert "largest lender was institute" in texts[0]
 
 
 def test_french_has_its_own_words_and_numbers(sampled):

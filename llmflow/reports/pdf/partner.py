@@ -38,25 +38,18 @@ def partner_page(partner: Partner, report: Report, say: Wording) -> list[Flowabl
 def _headlines(partner: Partner, report: Report, say: Wording) -> list[Flowable]:
     lent, borrowed = say.measure(partner.lent_gpu_hours), say.measure(partner.borrowed_from_others_gpu_hours)
     balance = say.measure(partner.net_gpu_hours, signed=True), say("tile.lent", lent=lent, borrowed=borrowed)
-    cost = {report.fluids_currency or "": partner.fluids_cost} if partner.fluids_cost is not None else {}
-    batch = "" if partner.slurm_kwh is None else say("tile.batch_kwh", kwh=say.measure(partner.slurm_kwh))
+    tokens = say.amounts(partner.token_costs).splitlines()
+    priced = say.measure(partner.gpu_hours), say("tile.also", amounts=say.names(tokens)) if tokens else ""
+    cost = {} if partner.fluids_cost is None else {report.fluids_currency or "": partner.fluids_cost}
+    energy = say.measure(partner.kwh), say.amounts(cost)
+    drawn = [] if partner.slurm_kwh is None else [say("tile.batch_kwh", kwh=say.measure(partner.slurm_kwh))]
+    batch = (
+        say.measure(partner.slurm_gpu_hours),
+        " ".join(drawn + [say("tile.inflated")] * bool(partner.slurm_shared_kwh)),
+    )
     return [
         layout.tiles([use_tile(partner, say), change_tile(partner, report, say), (say("tile.net"), *balance)]),
-        layout.tiles(
-            [
-                (
-                    say("column.gpu_hours"),
-                    say.measure(partner.gpu_hours),
-                    " + ".join(["", *say.amounts(partner.token_costs).splitlines()]),
-                ),
-                (say("column.kwh"), say.measure(partner.kwh), say.amounts(cost)),
-                (
-                    say("tile.batch"),
-                    say.measure(partner.slurm_gpu_hours),
-                    batch + (f" {say('tile.inflated')}" if partner.slurm_shared_kwh else ""),
-                ),
-            ]
-        ),
+        layout.tiles([(say("column.gpu_hours"), *priced), (say("column.kwh"), *energy), (say("tile.batch"), *batch)]),
     ]
 
 
