@@ -8,9 +8,9 @@ import trio
 
 from llmflow import state
 from llmflow.admin.api import create_admin_apps
+from llmflow.admin.services import Services
 from llmflow.admin.serving import open_local_socket, serve_admin
 from llmflow.audit.events import Event
-from llmflow.cluster.supervisor import Supervisor
 from llmflow.config.credentials import server_context
 from llmflow.config.settings import Settings
 from llmflow.config.values import Address
@@ -32,7 +32,8 @@ class App:
     def __init__(self, gateway: Gateway, listeners: Listeners) -> None:
         settings = gateway.site.settings
         self.gateway = gateway
-        self.slurm = Supervisor(gateway)
+        self.services = Services(gateway)
+        self.slurm = self.services.slurm
         self.tls = server_context(settings.tls) if settings.tls else None
         self.url, self.admin_url = (
             f"{'https' if self.tls else 'http'}://{Address(*one.getsockname()[:2])}"
@@ -75,6 +76,7 @@ class App:
             with trio.fail_after(LAST_FLUSH):
                 await self.gateway.ledger.flush()
                 await self.gateway.history.flush()
+                await self.services.metering.flush()
         except (StoreUnavailable, trio.TooSlowError):
             log.warning("Some usage stays in the spool. It will be stored at the next start.")
         with trio.move_on_after(LAST_FLUSH):
@@ -109,7 +111,9 @@ async def open_app(settings: Settings) -> AsyncIterator[App]:
         stack.callback(background.cancel_scope.cancel)
         await background.start(app.gateway.run)
         await background.start(app.slurm.run)
-        admin_app, app.gateway.client_app.for_logins = create_admin_apps(app.gateway, app.slurm)
+        background.start_soon(app.services.metering.run)
+        background.start_soon(app.services.reports.run)
+        admin_app, app.gateway.client_app.for_logins = create_admin_apps(app.gateway, app.services)
         background.start_soon(serve_admin, admin_app, listeners.admin, local_socket, app.tls)
         async with trio.open_nursery() as clients:
             clients.start_soon(app.serve_clients)

@@ -9,20 +9,17 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llmflow.admin import accounts, allowlists, audit, keys, models, rotation, usage, users
+from llmflow.admin import accounts, allowlists, audit, keys, models, reports, rotation, usage, users
 from llmflow.admin.authentication import Authentication, by_key, by_login
 from llmflow.admin.authorization import authorize, needs, scoped
-from llmflow.audit.metrics import AuditCollector
-from llmflow.cluster.metrics import SlurmCollector
+from llmflow.admin.services import Services
 from llmflow.cluster.sources.source import SlurmError
-from llmflow.cluster.supervisor import Supervisor
 from llmflow.errors import Refusal
 from llmflow.gateway.client_app import health_response, refusal_response
 from llmflow.gateway.core import Gateway
 from llmflow.identity.roles import Action
 from llmflow.store.database import StoreUnavailable
 
-MAX_BODY_BYTES = 64 * 1024
 _SAFETY_HEADERS = [
     (b"cache-control", b"no-store"),
     (b"x-content-type-options", b"nosniff"),
@@ -30,16 +27,16 @@ _SAFETY_HEADERS = [
 ]
 
 
-def create_admin_apps(gateway: Gateway, slurm: Supervisor) -> tuple[ASGIApp, ASGIApp]:
+def create_admin_apps(gateway: Gateway, services: Services) -> tuple[ASGIApp, ASGIApp]:
     """One API behind two doors: for keys on the admin listener, and for Slurm logins on the researchers'."""
-    api = create_api(gateway, slurm)
+    api = create_api(gateway, services)
     return (
         _Hardened(Authentication(api, gateway, by_key)),
-        _Hardened(Authentication(api, gateway, partial(by_login, slurm.logins))),
+        _Hardened(Authentication(api, gateway, partial(by_login, services.slurm.logins))),
     )
 
 
-def create_api(gateway: Gateway, slurm: Supervisor) -> FastAPI:
+def create_api(gateway: Gateway, services: Services) -> FastAPI:
     api = FastAPI(
         title="llmflow admin API",
         version=version("llmflow"),
@@ -47,16 +44,15 @@ def create_api(gateway: Gateway, slurm: Supervisor) -> FastAPI:
         redoc_url=None,
         dependencies=[Depends(authorize)],
     )
-    api.state.slurm = slurm
-    for module in (users, accounts, keys, rotation, allowlists, usage, models, audit):
+    api.state.slurm, api.state.reports = services.slurm, services.reports
+    for module in (users, accounts, keys, rotation, allowlists, usage, reports, models, audit):
         api.include_router(module.router)
     for kind in (Refusal, StoreUnavailable, SlurmError, RequestValidationError, HTTPException):
         api.add_exception_handler(kind, _error_response)
 
     registry = CollectorRegistry()
-    registry.register(gateway.collector)
-    registry.register(SlurmCollector(slurm))
-    registry.register(AuditCollector(gateway.audit))
+    for collector in services.collectors:
+        registry.register(collector)
     ProcessCollector(registry=registry)
 
     @api.get("/healthz")
@@ -89,29 +85,19 @@ async def _error_response(request: Request, error: Exception) -> Response:
 
 
 class _Hardened:
-    """Bounds request bodies, and tells browsers to neither keep, guess at nor frame an answer."""
+    """Tells browsers to neither keep, guess at nor frame an answer."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        size = 0
-
-        async def bounded_receive() -> Message:
-            nonlocal size
-            message = await receive()
-            size += len(message.get("body", b""))
-            if size > MAX_BODY_BYTES:
-                raise HTTPException(413, f"The body is larger than {MAX_BODY_BYTES} bytes")
-            return message
-
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *_SAFETY_HEADERS]
             await send(message)
 
         if scope["type"] == "http":
-            # Every body here is JSON, and `curl -d` calls it a form. No cookie is accepted, so that is safe.
+            # Every body that is parsed here is JSON, and `curl -d` calls it a form. No cookie is accepted, so that is safe.
             others = (header for header in scope["headers"] if header[0] != b"content-type")
             scope["headers"] = [*others, (b"content-type", b"application/json")]
-        await self._app(scope, bounded_receive, send_with_headers)
+        await self._app(scope, receive, send_with_headers)

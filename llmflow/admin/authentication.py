@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import trio
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llmflow.admin.calls import AdminCall
+from llmflow.admin.calls import MAX_BODY_BYTES, AdminCall
+from llmflow.admin.reports import UPLOAD_PATHS
 from llmflow.cluster.logins import Logins
 from llmflow.cluster.programs import own_user
 from llmflow.errors import Refusal
@@ -17,8 +17,10 @@ from llmflow.gateway.client_app import refusal_response
 from llmflow.gateway.core import Gateway
 from llmflow.identity.keys import bearer_token, digest
 from llmflow.identity.networks import check_networks
-from llmflow.identity.roles import MASTER, Grant, Principal
+from llmflow.identity.roles import MASTER, Action, Grant, Principal
 from llmflow.vouching import MUNGE, purpose
+
+MAX_UPLOAD_BYTES = 32 << 20
 
 _SCRAPER = Principal("metrics token", (Grant("proxy_viewer", None, "proxy_admin"),))
 
@@ -36,7 +38,7 @@ class Authentication:
             return await send({"type": "websocket.close"})
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        call, status = AdminCall(self._gateway, scope), 500
+        call, status = AdminCall(self._gateway, scope, receive), 500
         scope["admin_call"] = call
 
         async def send_with_id(message: Message) -> None:
@@ -60,10 +62,9 @@ class Authentication:
             allowed = {"/healthz": routes.healthz, "/metrics": routes.metrics}.get(scope["path"], routes.admin)
             check_networks(call.address, allowed.allow if scope.get("client") else ())
             if scope["path"] != "/healthz":
-                call.body = await Request(scope, receive).body()  # a munge credential is made for one request
                 call.principal = await self._identify(call, scope)
-        except HTTPException as error:
-            return await refusal_response(Refusal(413, "invalid_request", f"{error.detail}."))(scope, receive, send)
+                uploads = scope["path"] in UPLOAD_PATHS and call.principal.scopes(Action.READ_USAGE) != []
+                await call.read_body(MAX_UPLOAD_BYTES if uploads else MAX_BODY_BYTES)
         except Refusal as refusal:
             if refusal.code.startswith("invalid_"):
                 refusal = self._gateway.failures.refusal(call.address, refusal, trio.current_time())
@@ -101,7 +102,7 @@ async def by_login(logins: Logins, call: AdminCall, scope: Scope) -> Principal:
     scheme, _, credential = dict(scope["headers"])[b"authorization"].partition(b" ")
     if scheme == MUNGE.encode():
         person = await logins.by_munge(
-            credential, purpose(scope["method"], call.target, call.body), cluster.munge_socket
+            credential, purpose(scope["method"], call.target, await call.read_body()), cluster.munge_socket
         )
     else:
         person = await logins.by_uid(scope["peer_uid"])

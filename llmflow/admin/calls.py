@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import msgspec
 import trio
 from fastapi import Depends, Request
-from starlette.types import Scope
+from starlette.types import Receive, Scope
 
 from llmflow.audit.chain import append
 from llmflow.audit.events import Event
@@ -25,6 +25,7 @@ from llmflow.identity.roles import Action, Principal, forbidden
 from llmflow.store.database import Connection, StoreUnavailable
 
 TIMEOUT = 10
+MAX_BODY_BYTES = 64 << 10
 NOBODY = Principal("", ())
 
 State = TypeVar("State")
@@ -35,7 +36,7 @@ _PLAIN_TOKEN = re.compile(rb"[\w.-]{1,128}")
 
 
 class AdminCall:
-    def __init__(self, gateway: Gateway, scope: Scope) -> None:
+    def __init__(self, gateway: Gateway, scope: Scope, receive: Receive) -> None:
         self.gateway = gateway
         self.principal = NOBODY
         self.body = b""
@@ -46,6 +47,17 @@ class AdminCall:
         self.request_id = _hidden(given.decode()) if _PLAIN_TOKEN.fullmatch(given) else secrets.token_hex(16)
         self.target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"]))).decode("latin-1")
         self._scope = scope
+        self._unread: Request | None = Request(scope, receive)
+
+    async def read_body(self, limit: int = MAX_BODY_BYTES) -> bytes:
+        if self._unread:
+            request, self._unread, body = self._unread, None, bytearray()
+            async for piece in request.stream():
+                body += piece
+                if len(body) > limit:
+                    raise Refusal(413, "body_too_large", f"The body is larger than the limit of {limit} bytes.")
+            self.body = bytes(body)
+        return self.body
 
     def account(
         self, action: Action, org: str | None = None, team: str | None = None, project: str | None = None
@@ -92,7 +104,7 @@ class AdminCall:
     def event(self, status: int, before: object = None, after: object = None) -> Event:
         route, body = self._scope.get("route"), None
         with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            body = msgspec.json.decode(_hidden(self.body.decode()))
+            body = msgspec.json.decode(_hidden(self.body[:MAX_BODY_BYTES].decode()))
         roles = (f"{grant.role}:{grant.account}" if grant.account else grant.role for grant in self.principal.grants)
         return Event(
             "admin",

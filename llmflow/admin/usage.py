@@ -15,6 +15,8 @@ from llmflow.fairshare.accounts import Account
 from llmflow.fairshare.standing import Standing, standings
 from llmflow.identity.roles import Action
 from llmflow.ledger import spend
+from llmflow.ledger.periods import parse_period
+from llmflow.reports.orders import choose_period
 from llmflow.tables import as_json
 
 _MEDIA_TYPES = {"json": "application/json", "csv": "text/csv", "parsable2": "text/plain"}
@@ -31,6 +33,7 @@ async def read_spend(
     call: Call,
     start: From = None,
     end: To = None,
+    month: str | None = None,
     group_by: str = "org,team",
     output: Annotated[spend.Format, Query(alias="format")] = "json",
     own: Annotated[bool, Query(description="Only the caller's own, whatever else they may see.")] = False,
@@ -38,7 +41,11 @@ async def read_spend(
     """Usage and cost, this month unless `from` and `to` are given. It includes every answered request."""
     gateway, caller = call.gateway, call.principal
     scopes = [] if own and caller.person else caller.scopes(Action.READ_USAGE)
-    query = spend.parse_query(start, end, group_by, datetime.now(UTC))
+    zone, call.audited = gateway.site.settings.zone, call.audited and output == "json"  # the others are downloads
+    now = datetime.now(UTC)
+    query = spend.parse_query(
+        choose_period(month, start, end, now, zone) if month else parse_period(start, end, now, zone), group_by
+    )
     query = replace(query, reader=None if scopes is None else spend.Reader.of(caller.person, scopes))
     await gateway.ledger.flush()
     text = await gateway.database.run(partial(spend.render_spend, query, output), spend.TIMEOUT)
@@ -49,7 +56,7 @@ async def read_spend(
 @scoped
 async def read_usage_csv(call: Call, start: From = None, end: To = None) -> Response:
     """The same by team and pool, as CSV."""
-    return await read_spend(call, start, end, "team,pool", "csv")
+    return await read_spend(call, start, end, group_by="team,pool", output="csv")
 
 
 @router.get("/fairshare")

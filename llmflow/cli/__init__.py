@@ -19,6 +19,7 @@ _MODULES = {
     "init": "init",
     "key": "key",
     "models": "models",
+    "report": "report",
     "role": "role",
     "scale": "models",
     "serve": "serve",

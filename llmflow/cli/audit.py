@@ -176,14 +176,10 @@ async def _anchors(choice: str, settings: "Settings") -> list["Link"]:
 def _with_store(settings: "Settings", work: Callable[["Database"], Awaitable[Result]]) -> Result:
     import trio
 
-    from llmflow.store.opening import open_store
-
-    dsn = settings.store.dsn_file
-    if not dsn and not settings.state_dir.exists():
-        raise OperatorError(f"No gateway has run on {settings.state_dir}. Name its configuration with -c.")
+    from llmflow.ledger.opening import open_existing_store
 
     async def run() -> Result:
-        async with open_store(dsn.value if dsn else None, settings.state_dir) as database:
+        async with open_existing_store(settings) as database:
             return await work(database)
 
     return trio.run(run)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, TextIO
 import click
 
 from llmflow.cli.shared import config_option, read_settings
-from llmflow.errors import OperatorError
 
 if TYPE_CHECKING:
     from llmflow.ledger.spend import Format
@@ -16,13 +15,13 @@ if TYPE_CHECKING:
 
 @click.command()
 @config_option
-@click.option("--from", "start", metavar="DATE", help="The first day, in UTC.  [default: the month's first]")
+@click.option("--from", "start", metavar="DATE", help="The first day.  [default: the month's first]")
 @click.option("--to", "end", metavar="DATE", help="The day after the last.  [default: next month's first]")
 @click.option(
     "--group-by",
     default="org,team",
     show_default=True,
-    help="Any of org, team, project, user, key, model, pool, class, day, job.",
+    help="Any of org, lab, team, project, user, key, job, tag, model, pool, class, day.",
 )
 @click.option("--format", "style", type=click.Choice(["csv", "json", "parsable2"]), default="csv", show_default=True)
 @click.option("-o", "--output", type=click.File("w", encoding="utf-8"), default="-", help="Write to this file.")
@@ -40,7 +39,7 @@ def export(
     max_rows: int,
     timeout: int,
 ) -> None:
-    """Print usage and cost for a period. The gateway need not be running.
+    """Print usage and cost for a period. Days are those of `timezone`. The gateway need not be running.
 
     \b
     llmflow export -c gateway.hcl --from 2027-01-01 --to 2027-02-01 > january.csv
@@ -48,21 +47,15 @@ def export(
     """
     import trio
 
-    from llmflow.ledger.ledger import Ledger
+    from llmflow.ledger.opening import open_ledger
+    from llmflow.ledger.periods import parse_period
     from llmflow.ledger.spend import parse_query, render_spend
-    from llmflow.ledger.spool import Spool
-    from llmflow.store.opening import open_store
 
-    settings = read_settings(config)
-    query = parse_query(start, end, group_by, datetime.now(UTC), max_days, max_rows)
-    dsn = settings.store.dsn_file
-    if not dsn and not settings.state_dir.exists():
-        raise OperatorError(f"No gateway has run on {settings.state_dir}. Name its configuration with -c.")
+    settings, now = read_settings(config), datetime.now(UTC)
+    query = parse_query(parse_period(start, end, now, settings.zone, max_days), group_by, max_rows)
 
     async def read() -> str:
-        async with open_store(dsn.value if dsn else None, settings.state_dir) as database:
-            if settings.spool_dir.exists():
-                await Ledger(Spool(settings.spool_dir), database, settings.store.spool_max_bytes).catch_up()
+        async with open_ledger(settings) as database:
             return await database.run(partial(render_spend, query, style), timeout)
 
     text = trio.run(read)

@@ -13,7 +13,7 @@ _FIGURES = ["requests", "prompt_tokens", "cached_tokens", "completion_tokens", "
 
 @click.command()
 @config_option
-@click.option("--from", "start", metavar="DATE", help="The first day, in UTC.  [default: the month's first]")
+@click.option("--from", "start", metavar="DATE", help="The first day.  [default: the month's first]")
 @click.option("--to", "end", metavar="DATE", help="The day after the last.  [default: next month's first]")
 @click.option(
     "--group-by", default="org,team,project,model", show_default=True, help="Also: user, key, job, tag, class, day."
@@ -46,7 +46,7 @@ def usage(
     elif parsable2:
         click.echo(as_parsable2(columns, spend["rows"]), nl=False)
     else:
-        period = f"from {spend['from'][:10]} until {spend['to'][:10]} (UTC)"
+        period = f"from {spend['from'][:10]} until {spend['to'][:10]} ({spend['timezone']})"
         click.echo(
             f"Usage {period}\n{as_table(columns, spend['rows'])}" if spend["rows"] else f"No usage {period}.\n",
             nl=False,

@@ -1,8 +1,6 @@
 """Sums of usage over a period, read from the rollups."""
 
-import re
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
@@ -11,13 +9,13 @@ from psycopg import sql
 from llmflow.config.settings import GPU_HOURS
 from llmflow.errors import Refusal, did_you_mean
 from llmflow.fairshare.accounts import Account
+from llmflow.ledger.periods import Period, use_zone
 from llmflow.ledger.records import NANO
 from llmflow.store.database import Connection
 from llmflow.tables import as_csv, as_json, as_parsable2
 
 Format = Literal["json", "csv", "parsable2"]
 
-MAX_DAYS = 366
 MAX_ROWS = 100_000
 TIMEOUT = 60
 
@@ -96,8 +94,7 @@ class Reader(NamedTuple):
 
 @dataclass(frozen=True)
 class SpendQuery:
-    start: datetime
-    end: datetime  # not included
+    period: Period
     group_by: tuple[str, ...]
     max_rows: int = MAX_ROWS
     reader: Reader | None = None  # None sees everything
@@ -107,50 +104,13 @@ class SpendQuery:
         return (*self.group_by, *MEASURES)
 
 
-def parse_query(
-    start: str | None,
-    end: str | None,
-    group_by: str,
-    now: datetime,
-    max_days: int = MAX_DAYS,
-    max_rows: int = MAX_ROWS,
-) -> SpendQuery:
-    """Without `end` the period runs to the end of this month, and without `start` from the start of its own."""
-    this_month = _month_start(now)
-    until = _instant("to", end) if end else _month_start(this_month + timedelta(days=31))
-    since = _instant("from", start) if start else _month_start(until - timedelta(seconds=1))
-    if since >= until:
-        raise Refusal(400, "invalid_period", "from must be before to, which is not included in the period.")
-    if until - since > timedelta(days=max_days):
-        raise Refusal(400, "invalid_period", f"A period may be {max_days} days at most. Ask for it in parts.")
+def parse_query(period: Period, group_by: str, max_rows: int = MAX_ROWS) -> SpendQuery:
     names = tuple(dict.fromkeys(group_by.lower().replace(",", " ").split()))
     for name in names:
         if name not in DIMENSIONS:
             remedy = did_you_mean(name, DIMENSIONS) or f" Choose among {', '.join(DIMENSIONS)}."
             raise Refusal(400, "invalid_group", f'Usage cannot be grouped by "{name[:64]}".{remedy}')
-    return SpendQuery(since, until, names, max_rows)
-
-
-def _month_start(instant: datetime) -> datetime:
-    return datetime(instant.year, instant.month, 1, tzinfo=UTC)
-
-
-def _instant(name: str, text: str) -> datetime:
-    # A month alone is its first day, and a query string turns the + of an offset into a space.
-    text = re.sub(r"^(\d{4}-\d\d)$", r"\1-01", text.strip())
-    text = re.sub(r"(?<=T)(\S+) (?=\d\d:?\d\d$)", r"\1+", text)
-    try:
-        instant = datetime.fromisoformat(text)
-        instant = instant.astimezone(UTC) if instant.tzinfo else instant.replace(tzinfo=UTC)
-        if instant.year < 1970:
-            raise ValueError
-    except (ValueError, OverflowError):
-        message = f"{name} must be a date such as 2027-01-31, or a time such as 2027-01-31T08:15+01:00."
-        raise Refusal(400, "invalid_period", message, name) from None
-    if instant.timestamp() % 900:
-        message = f"Usage is summed by quarter hours, so {name} must fall on one: :00, :15, :30 or :45."
-        raise Refusal(400, "invalid_period", message, name)
-    return instant
+    return SpendQuery(period, names, max_rows)
 
 
 def read_spend(query: SpendQuery, connection: Connection) -> list[dict[str, Any]]:
@@ -159,9 +119,10 @@ def read_spend(query: SpendQuery, connection: Connection) -> list[dict[str, Any]
     day = sql.SQL("bucket::date" if "day" in query.group_by else "NULL::date")
     tags = sql.SQL("tags" if "tag" in query.group_by else "'{}'::text[]")  # a request counts under each of its tags
     reader = (query.reader or Reader.of(None, []))._asdict() | {"everything": query.reader is None}
+    use_zone(connection, query.period.zone)
     found = connection.execute(
         sql.SQL(_SPEND).format(groups=groups, day=day, tags=tags),
-        {"start": query.start, "end": query.end, "limit": query.max_rows + 1, **reader},
+        {"start": query.period.start, "end": query.period.end, "limit": query.max_rows + 1, **reader},
     ).fetchall()
     if len(found) > query.max_rows:
         message = f"The report has more than {query.max_rows} rows. Group by less, or shorten the period."
@@ -175,7 +136,17 @@ def render_spend(query: SpendQuery, output: Format, connection: Connection) -> s
         return (as_csv if output == "csv" else as_parsable2)(query.columns, rows)
     units = {row["unit"] for row in rows} or {GPU_HOURS}
     unit = units.pop() if len(units) == 1 else "per_row"
-    return as_json({"from": query.start, "to": query.end, "group_by": query.group_by, "unit": unit, "rows": rows})
+    start, end = (instant.astimezone(query.period.zone) for instant in (query.period.start, query.period.end))
+    return as_json(
+        {
+            "from": start,
+            "to": end,
+            "timezone": query.period.zone.key,
+            "group_by": query.group_by,
+            "unit": unit,
+            "rows": rows,
+        }
+    )
 
 
 def _row(query: SpendQuery, sums: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ MANAGERS = TEAM | {"coordinator"}
 READERS = MANAGERS | {"proxy_viewer", "org_viewer", "team_viewer"}
 MEMBERS = {"member", "alice"}
 SIGNED_IN = READERS | MEMBERS | {"finance", "other_admin", "next_door", "nobody"}
+REPORT_READERS = AUDITORS | {"finance", "org_admin", "org_viewer", "other_admin"}
 ANYONE = SIGNED_IN | {"inference_key", "forged"}
 
 # A route, then for each way of calling it: the path, the body, and who is not refused.
@@ -79,6 +80,15 @@ MATRIX = {
     ],
     "GET /admin/spend": [("/admin/spend?group_by=team,user,key", None, SIGNED_IN)],
     "GET /admin/usage.csv": [("", None, SIGNED_IN)],
+    **{
+        f"GET /admin/{kind}": [(f"/admin/{kind}?month=2000-13", None, REPORT_READERS)]
+        for kind in ("decision", "lending", "chargeback", "adoption", "fluids")
+    },
+    "GET /admin/export": [("", None, SIGNED_IN), ("/admin/export?format=pdf&month=2000-13", None, REPORT_READERS)],
+    **{
+        f"POST /admin/{kind}": [(f"/admin/{kind}?month=2000-13", None, REPORT_READERS)]
+        for kind in ("decision", "export")
+    },
     "GET /admin/fairshare": [("", None, SIGNED_IN)],
     "GET /admin/models": [("", None, SIGNED_IN)],
     "POST /admin/models/wake": [("", {"model": "m"}, MANAGERS | MEMBERS | {"other_admin", "next_door"})],

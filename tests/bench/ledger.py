@@ -2,12 +2,13 @@
 
 import tempfile
 import time
-from datetime import UTC, datetime
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import psycopg
 from psycopg.rows import dict_row
 
+from llmflow.ledger.periods import parse_month
 from llmflow.ledger.spend import parse_query, read_spend
 from llmflow.ledger.storing import store_records
 from llmflow.store.embedded import EmbeddedServer
@@ -44,7 +45,7 @@ def measure(connection):
     connection.commit()
     for group_by in ("org,team", "user,day"):
         started_at = time.perf_counter()
-        rows = read_spend(parse_query("2027-03", "2027-04", group_by, datetime.now(UTC)), connection)
+        rows = read_spend(parse_query(parse_month("2027-03", ZoneInfo("UTC")), group_by), connection)
         requests = sum(row["requests"] for row in rows)
         yield f"a month of {requests:,} requests by {group_by}, ms", (time.perf_counter() - started_at) * 1000
 

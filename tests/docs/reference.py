@@ -11,10 +11,8 @@ import click
 import trio
 
 from llmflow.admin.api import create_api
-from llmflow.audit.metrics import AuditCollector
+from llmflow.admin.services import Services
 from llmflow.cli import main
-from llmflow.cluster.metrics import SlurmCollector
-from llmflow.cluster.supervisor import Supervisor
 from llmflow.config.loading import entries
 from llmflow.config.settings import Settings
 from llmflow.config.values import Address, Duration
@@ -81,11 +79,7 @@ def metrics():
     async def collect():
         with tempfile.TemporaryDirectory() as folder:
             gateway = Gateway(Settings(state_dir=folder), Database(""))
-            return [
-                *gateway.collector.collect(),
-                *SlurmCollector(Supervisor(gateway)).collect(),
-                *AuditCollector(gateway.audit).collect(),
-            ]
+            return [metric for collector in Services(gateway).collectors for metric in collector.collect()]
 
     yield "# Metrics\n"
     yield (

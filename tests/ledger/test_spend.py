@@ -2,11 +2,13 @@ import json
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
+from zoneinfo import ZoneInfo
 
 import pytest
 
 from llmflow.errors import Refusal
 from llmflow.ledger.past_usage import read_past_usage
+from llmflow.ledger.periods import parse_period
 from llmflow.ledger.spend import parse_query, read_spend, render_spend
 from llmflow.ledger.storing import store_records
 from tests.support.records import record
@@ -15,9 +17,13 @@ NOW = datetime(2027, 1, 20, tzinfo=UTC)
 HOUR = 3600 * 10**6
 
 
+def query_of(start, end, group_by, now, zone="UTC", **limits):
+    return parse_query(parse_period(start, end, now, ZoneInfo(zone)), group_by, **limits)
+
+
 async def spend(database, records, group_by="org", start=None, end=None, **limits):
     await database.run(partial(store_records, records), 30)
-    return await database.run(partial(read_spend, parse_query(start, end, group_by, NOW, **limits)), 30)
+    return await database.run(partial(read_spend, query_of(start, end, group_by, NOW, **limits)), 30)
 
 
 async def test_sums_each_measure(database):
@@ -85,7 +91,7 @@ async def test_a_period_includes_its_start_and_not_its_end(database, start, end,
 )
 def test_a_bad_query_says_why(start, end, group_by, words):
     with pytest.raises(Refusal, match=words):
-        parse_query(start, end, group_by, NOW)
+        query_of(start, end, group_by, NOW)
 
 
 async def test_too_many_rows_are_refused_rather_than_cut(database):
@@ -95,7 +101,7 @@ async def test_too_many_rows_are_refused_rather_than_cut(database):
 
 async def test_names_stay_text_in_every_format(database):
     await spend(database, [record(person="=1+1|x", cost_nano=1)])
-    query = parse_query(None, None, "user", NOW)
+    query = query_of(None, None, "user", NOW)
     texts = [await database.run(partial(render_spend, query, style), 30) for style in ("csv", "parsable2", "json")]
     assert texts[0].splitlines()[1].startswith("'=1+1|x,1,100,0,10,0.000000001,")
     assert texts[1].splitlines()[1].startswith("=1+1¦x|1|")

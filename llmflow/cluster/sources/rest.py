@@ -42,14 +42,14 @@ class _Flagged(msgspec.Struct, gc=False):
     number: int = 0
 
 
-_Number = int | _Flagged | None
+Number = int | _Flagged | None
 
 
-def _number(value: _Number) -> int | None:
+def plain_number(value: Number) -> int | None:
     return (value.number if value.set and not value.infinite else None) if isinstance(value, _Flagged) else value
 
 
-class _Answer(msgspec.Struct, kw_only=True):
+class Answer(msgspec.Struct, kw_only=True):
     errors: list[dict[str, Any]] = []
 
 
@@ -63,16 +63,16 @@ class _Job(msgspec.Struct, gc=False):
     partition: str | None = None
     state_reason: str | None = None
     batch_host: str | None = None
-    start_time: _Number = None
-    end_time: _Number = None
+    start_time: Number = None
+    end_time: Number = None
     tres_alloc_str: str | None = None
-    het_job_id: _Number = None
-    array_job_id: _Number = None
-    array_task_id: _Number = None
+    het_job_id: Number = None
+    array_job_id: Number = None
+    array_task_id: Number = None
     cron: str | None = None
 
     def normalised(self) -> Job:
-        task = _number(self.array_task_id)
+        task = plain_number(self.array_task_id)
         return Job(
             self.job_id,
             self.name or "",
@@ -83,16 +83,16 @@ class _Job(msgspec.Struct, gc=False):
             (self.job_state,) if isinstance(self.job_state, str) else self.job_state,
             self.state_reason or "",
             self.batch_host or "",
-            _number(self.start_time) or 0,
-            _number(self.end_time) or 0,
+            plain_number(self.start_time) or 0,
+            plain_number(self.end_time) or 0,
             count_gpus(parse_tres(self.tres_alloc_str or "")),
-            _number(self.het_job_id) or 0,
-            "" if task is None else f"{_number(self.array_job_id)}_{task}",
+            plain_number(self.het_job_id) or 0,
+            "" if task is None else f"{plain_number(self.array_job_id)}_{task}",
             bool(self.cron),
         )
 
 
-class _Jobs(_Answer):
+class _Jobs(Answer):
     jobs: list[_Job]
 
 
@@ -101,7 +101,7 @@ class _State(msgspec.Struct, gc=False):
     state: tuple[str, ...]
 
 
-class _States(_Answer):
+class _States(Answer):
     jobs: list[_State]
 
 
@@ -110,7 +110,7 @@ class _Node(msgspec.Struct):
     address: str
 
 
-class _Nodes(_Answer):
+class _Nodes(Answer):
     nodes: list[_Node]
 
 
@@ -119,7 +119,7 @@ class _Association(msgspec.Struct, gc=False):
     account: str
     user: str | None = None
     parent_account: str | None = None
-    shares_raw: _Number = None
+    shares_raw: Number = None
     is_default: int | bool | None = None
     max: dict[str, Any] = {}
 
@@ -131,12 +131,12 @@ class _Association(msgspec.Struct, gc=False):
             return value
 
         def jobs(*path: str) -> int | None:
-            return _number(msgspec.convert(limit("jobs", *path), _Number))
+            return plain_number(msgspec.convert(limit("jobs", *path), Number))
 
         def tres(*path: str) -> dict[str, int]:
             return {one["type"]: one["count"] for one in limit("tres", *path) or ()}
 
-        share = _number(self.shares_raw)
+        share = plain_number(self.shares_raw)
         return Association(
             self.cluster,
             self.account,
@@ -150,7 +150,7 @@ class _Association(msgspec.Struct, gc=False):
         )
 
 
-class _Associations(_Answer):
+class _Associations(Answer):
     associations: list[_Association]
 
 
@@ -159,11 +159,11 @@ class _Named(msgspec.Struct, gc=False):
     coordinators: "list[_Named] | None" = None
 
 
-class _Accounts(_Answer):
+class _Accounts(Answer):
     accounts: list[_Named]
 
 
-Answer = TypeVar("Answer", bound=_Answer)
+Kind = TypeVar("Kind", bound=Answer)
 
 
 class _NoSuchJob(SlurmError):
@@ -202,41 +202,41 @@ class RestSource(msgspec.Struct, frozen=True):
         return self.user_name or token_claims(self.token()).get("sun")
 
     def listing(self, users: Collection[str], earlier: Listing | None) -> Listing:
-        with self._client() as client:
+        with self.client() as client:
             if earlier and int(self._version(client).rpartition(".")[2]) >= STATES_SINCE:
                 with suppress(_NoSuchRoute):
                     if listing := self._changes(client, users, earlier):
                         return listing
-            jobs = self._get(client, "slurm", "jobs", _Jobs).jobs
+            jobs = self.get(client, "slurm", "jobs", _Jobs).jobs
         return Listing.of([job.normalised() for job in jobs], users, self.caller())
 
     def jobs(self, ids: Iterable[int]) -> list[Job]:
-        with self._client() as client:
+        with self.client() as client:
             return self._some_jobs(client, ids)
 
     def address(self, node: str) -> str:
-        with self._client() as client:
-            for found in self._get(client, "slurm", f"node/{node}", _Nodes).nodes:
+        with self.client() as client:
+            for found in self.get(client, "slurm", f"node/{node}", _Nodes).nodes:
                 if found.name == node:
                     return found.address
         raise SlurmError(f"slurmrestd does not know the node {node}.")
 
     def associations(self) -> list[Association]:
-        with self._client() as client:
-            found = self._get(client, "slurmdb", "associations", _Associations).associations
+        with self.client() as client:
+            found = self.get(client, "slurmdb", "associations", _Associations).associations
         return [association.normalised() for association in found]
 
     def coordinators(self) -> dict[str, set[str]]:
-        with self._client() as client, suppress(_NoSuchRoute):
+        with self.client() as client, suppress(_NoSuchRoute):
             number = int(self._version(client).rpartition(".")[2])
             query = "?WithCoordinators=true" if number > 40 else "?with_coords=true" if number == 40 else ""
-            accounts = self._get(client, "slurmdb", f"accounts{query}", _Accounts).accounts
+            accounts = self.get(client, "slurmdb", f"accounts{query}", _Accounts).accounts
             return {account.name: {one.name for one in account.coordinators or ()} for account in accounts}
         return {}
 
     def _changes(self, client: httpx.Client, users: Collection[str], earlier: Listing) -> Listing | None:
         """None if reading all the jobs is quicker. A job's user never changes, so a stranger's is read only once."""
-        listed = self._get(client, "slurm", "jobs/state/", _States).jobs
+        listed = self.get(client, "slurm", "jobs/state/", _States).jobs
         phases = {int(re.split(r"\D", one.job_id)[0]): phase(one.state) for one in listed}
         wanted = {number for number in phases.keys() - earlier.seen if phases[number] != "ended"}
         wanted |= {job.id for job in earlier.jobs if job.user in users and job.phase != "ended"} & phases.keys()
@@ -251,11 +251,11 @@ class RestSource(msgspec.Struct, frozen=True):
         for number in sorted(ids):
             if number not in found:  # an array or a heterogeneous job comes whole
                 with suppress(_NoSuchJob):
-                    jobs = self._get(client, "slurm", f"job/{number}", _Jobs).jobs
+                    jobs = self.get(client, "slurm", f"job/{number}", _Jobs).jobs
                     found |= {job.job_id: job.normalised() for job in jobs}
         return list(found.values())
 
-    def _client(self) -> httpx.Client:
+    def client(self) -> httpx.Client:
         """With no proxy and no redirects, so that the token goes to slurmrestd alone."""
         headers = {"x-slurm-user-token": self.token()}
         if caller := self.caller():
@@ -275,7 +275,7 @@ class RestSource(msgspec.Struct, frozen=True):
         _versions[self.url] = f"v0.0.{best}"
         return _versions[self.url]
 
-    def _get(self, client: httpx.Client, plugin: str, route: str, kind: type[Answer]) -> Answer:
+    def get(self, client: httpx.Client, plugin: str, route: str, kind: type[Kind]) -> Kind:
         path = f"/{plugin}/{self._version(client)}/{route}"
         status, body = self._read(client, path)
         errors, problem = [], ""
@@ -287,7 +287,7 @@ class RestSource(msgspec.Struct, frozen=True):
         except msgspec.DecodeError as error:
             problem = f"it is not what that route gives: {error}"
             with suppress(msgspec.DecodeError):
-                errors = msgspec.json.decode(body, type=_Answer).errors
+                errors = msgspec.json.decode(body, type=Answer).errors
         raise self._failure(path, status, errors, problem)
 
     def _read(self, client: httpx.Client, path: str) -> tuple[int, bytearray]:
