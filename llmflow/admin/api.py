@@ -97,7 +97,7 @@ class _Hardened:
             await send(message)
 
         if scope["type"] == "http":
-            # Every body that is parsed here is JSON, and `curl -d` calls it a form. No cookie is accepted, so that is safe.
+            # `curl -d` calls its JSON a form. No cookie is accepted, so taking every body for JSON is safe.
             others = (header for header in scope["headers"] if header[0] != b"content-type")
             scope["headers"] = [*others, (b"content-type", b"application/json")]
         await self._app(scope, receive, send_with_headers)

@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Annotated, Any, TypeVar
 from urllib.parse import unquote
@@ -52,10 +52,11 @@ class AdminCall:
     async def read_body(self, limit: int = MAX_BODY_BYTES) -> bytes:
         if self._unread:
             request, self._unread, body = self._unread, None, bytearray()
-            async for piece in request.stream():
-                body += piece
-                if len(body) > limit:
-                    raise Refusal(413, "body_too_large", f"The body is larger than the limit of {limit} bytes.")
+            async with aclosing(request.stream()) as pieces:
+                async for piece in pieces:
+                    body += piece
+                    if len(body) > limit:
+                        raise Refusal(413, "body_too_large", f"The body is larger than the limit of {limit} bytes.")
             self.body = bytes(body)
         return self.body
 

@@ -10,7 +10,7 @@ from llmflow.admin.usage import From, To, read_spend
 from llmflow.config.reporting import Format, Language
 from llmflow.errors import Refusal
 from llmflow.identity.roles import Action
-from llmflow.reports.orders import Kind
+from llmflow.reports.orders import MEDIA_TYPES, Kind
 from llmflow.reports.service import Reports
 
 UPLOAD_PATHS = ("/admin/decision", "/admin/export")
@@ -44,10 +44,10 @@ class _Download:
         orgs = None if scopes is None else frozenset(account.org for account in scopes if not account.team)
         if orgs == frozenset():
             raise Refusal(403, "forbidden", "This report takes a role on a whole organisation. /admin/spend has yours.")
-        content, media_type = await self._reports.render(
+        content, name = await self._reports.render(
             kind, style, orgs=orgs, language=self._language, **self.period, **more
         )
-        return Response(content, 200, {"content-disposition": f'attachment; filename="{kind}.{style}"'}, media_type)
+        return Response(content, 200, {"content-disposition": f'attachment; filename="{name}"'}, MEDIA_TYPES[style])
 
 
 Download = Annotated[_Download, Depends()]

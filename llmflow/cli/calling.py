@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlencode, urlsplit
 
 from llmflow.cli.client_file import VARIABLE, ClientFile, find_client_file
@@ -22,6 +22,11 @@ TIMEOUT = 180
 TOKEN_VARIABLE, URL_VARIABLE = "LLMFLOW_TOKEN_FILE", "LLMFLOW_ADMIN_URL"
 
 
+class Answer(NamedTuple):
+    file_name: str
+    body: bytes
+
+
 class Unreachable(OperatorError):
     pass
 
@@ -30,8 +35,20 @@ def call_gateway(
     config: Path | None, method: str, path: str, body: object = None, query: Mapping[str, object] | None = None
 ) -> Any:
     """Raises `Refusal` with the gateway's own words, or `OperatorError`."""
+    return json.loads(_call(config, method, path, b"" if body is None else json.dumps(body).encode(), query).body)
+
+
+def is_remote(config: Path | None) -> bool:
+    """Whether the caller is known by a token or a login, rather than by the gateway's own files."""
+    return config is None and bool(os.environ.get(TOKEN_VARIABLE) or find_client_file())
+
+
+def download(path: str, query: Mapping[str, object]) -> Answer:
+    return _call(None, "GET", path, b"", query)
+
+
+def _call(config: Path | None, method: str, path: str, content: bytes, query: Mapping[str, object] | None) -> Answer:
     target = f"{path}?{urlencode(query)}" if query else path
-    content = b"" if body is None else json.dumps(body).encode()
     if config is None and (token_file := os.environ.get(TOKEN_VARIABLE)):
         return _call_by_token(Path(token_file), method, target, content)
     if config is None and (client := find_client_file()):
@@ -39,11 +56,11 @@ def call_gateway(
     return _call_by_master_key(config, method, target, content)
 
 
-def call_with_key(client: ClientFile, key: str, path: str) -> Any:
+def call_with_key(client: ClientFile, key: str, path: str) -> Answer:
     return _exchange(_connect(client), f"Bearer {key}", "GET", path, b"")
 
 
-def _call_by_token(token_file: Path, method: str, target: str, content: bytes) -> Any:
+def _call_by_token(token_file: Path, method: str, target: str, content: bytes) -> Answer:
     if not (url := os.environ.get(URL_VARIABLE)):
         raise OperatorError(f"With {TOKEN_VARIABLE}, set {URL_VARIABLE} to the gateway's admin_listen, as a URL.")
     try:
@@ -55,7 +72,7 @@ def _call_by_token(token_file: Path, method: str, target: str, content: bytes) -
     return _exchange(_connect(ClientFile(url, "")), f"Bearer {token}", method, target, content)
 
 
-def _call_by_master_key(config: Path | None, method: str, target: str, content: bytes) -> Any:
+def _call_by_master_key(config: Path | None, method: str, target: str, content: bytes) -> Answer:
     from llmflow.config.credentials import master_key
     from llmflow.state import ADMIN_SOCKET, short_path
 
@@ -71,7 +88,7 @@ def _call_by_master_key(config: Path | None, method: str, target: str, content: 
     return _exchange(connection, f"Bearer {master_key(settings)}", method, target, content)
 
 
-def call_by_login(client: ClientFile, method: str, target: str, content: bytes) -> Any:
+def call_by_login(client: ClientFile, method: str, target: str, content: bytes) -> Answer:
     from llmflow.vouching import MUNGE, PEER, purpose
 
     if client.socket and Path(client.socket).is_socket():
@@ -136,16 +153,17 @@ def _connect(client: ClientFile) -> "HTTPConnection":
     return connection
 
 
-def _exchange(connection: "HTTPConnection", authorization: str, method: str, target: str, content: bytes) -> Any:
+def _exchange(connection: "HTTPConnection", authorization: str, method: str, target: str, content: bytes) -> Answer:
     from http.client import HTTPException
 
     try:
         with closing(connection):
             connection.request(method, target, content, {"authorization": authorization.encode()})
             response = connection.getresponse()
-            answer = json.loads(response.read())
-    except (OSError, HTTPException, ValueError) as error:
-        raise Unreachable(f"The gateway gave no usable answer ({error!r}). Its log may say why.") from None
-    if response.status >= 400:
-        raise Refusal(response.status, answer["error"]["code"], answer["error"]["message"])
+            answer = Answer(Path(response.headers.get_filename("")).name, response.read())
+        if response.status >= 400:
+            error = json.loads(answer.body)["error"]
+            raise Refusal(response.status, error["code"], error["message"])
+    except (OSError, HTTPException, ValueError, KeyError, TypeError) as problem:
+        raise Unreachable(f"The gateway gave no usable answer ({problem!r}). Its log may say why.") from None
     return answer

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, cast
 
 import click
 
+from llmflow.cli.calling import download, is_remote
+from llmflow.cli.operations import given, route
 from llmflow.cli.shared import config_option, read_settings
 from llmflow.errors import OperatorError
 
@@ -55,39 +57,45 @@ def report(
     close: bool,
     force: bool,
 ) -> None:
-    """Write a month's report for the partners. The gateway need not be running.
+    """Write a month's report for the partners. With -c, the gateway need not be running.
 
     \b
     llmflow report -c gateway.hcl --month
     llmflow report -c gateway.hcl --month 2027-01 --close -o january.xlsx
     llmflow report -c gateway.hcl --month 2027-01 --kind chargeback > january.csv
     """
-    import trio
-
-    from llmflow.reports.orders import Order, choose_period
-
-    settings = read_settings(config)
-    period = choose_period(month, start, end, datetime.now(UTC), settings.zone)
     suffix = output.suffix[1:].lower() if output else ""
     style = style or cast("Format", suffix if suffix in _FORMATS else "pdf" if kind == "decision" else "csv")
-    language = language or settings.report_language
-    order = Order(kind, period, (style,), language, sacct=sacct, sreport=sreport, close=close, force=force)
-    if output is None:
-        name = period.month or f"{period.first_day}-{period.last_day}"
-        output = Path("-" if style in ("csv", "json") else f"llmflow-{kind}-{name}.{style}")
-    if not output.parent.is_dir():
+    if output and not output.parent.is_dir():
         raise OperatorError(f"There is no folder {output.parent}. Create it, or choose another with -o.")
+    if is_remote(config):
+        if sacct or sreport or close:
+            raise OperatorError("--sacct, --sreport and --close work on the gateway's host. Run this there, with -c.")
+        query = given({"month": month or None, "from": start, "to": end, "language": language, "format": style})
+        name, content = download(route(kind), query)
+    else:
+        import trio
 
-    from llmflow.reports.producing import produce
+        from llmflow.reports.orders import Order, choose_period, file_name
+        from llmflow.reports.producing import produce
 
-    rendered = trio.run(produce, settings, order)
-    if close:
-        click.echo(f"{period.month} is closed. The SHA-256 of its figures is {rendered.sha256}.", err=True)
-    for trouble in rendered.troubles:
-        click.echo(trouble, err=True)
+        settings = read_settings(config)
+        period = choose_period(month, start, end, datetime.now(UTC), settings.zone)
+        language = language or settings.report_language
+        order = Order(kind, period, (style,), language, sacct=sacct, sreport=sreport, close=close, force=force)
+        rendered = trio.run(produce, settings, order)
+        name, content = file_name(kind, period, style), rendered.files[style]
+        if close:
+            click.echo(f"{period.month} is closed. The SHA-256 of its figures is {rendered.sha256}.", err=True)
+        for trouble in rendered.troubles:
+            click.echo(trouble, err=True)
+    _write(content, output or Path("-" if style in ("csv", "json") else name))
+
+
+def _write(content: bytes, output: Path) -> None:
     try:
         with click.open_file(output, "wb") as file:
-            file.write(rendered.files[style])
+            file.write(content)
     except OSError as error:
         raise OperatorError(f"Cannot write {output}: {error.strerror}. Choose another file with -o.") from None
     if output != Path("-"):

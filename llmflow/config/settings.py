@@ -62,6 +62,13 @@ class Team(Section):
     project: dict[Name, "Team"] = {}
 
 
+class Lab(Section):
+    """The teams that have this name as their `lab`."""
+
+    cost_center: CostCenter
+    """The ledger code of those that have none of their own."""
+
+
 class Org(Section):
     """An institution: the top level of the account tree."""
 
@@ -71,6 +78,7 @@ class Org(Section):
     cost_center: CostCenter | None = None
     """The ledger code that it is charged to."""
     team: dict[Name, Team] = {}
+    lab: dict[Name, Lab] = {}
 
 
 class Pool(Section):

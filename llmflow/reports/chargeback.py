@@ -22,6 +22,8 @@ def cost_center(settings: Settings, org: str | None, team: str | None, project: 
     if org not in settings.org:
         return UNMAPPED
     code, blocks = settings.org[org].cost_center, settings.org[org].team
+    if team in blocks and (lab := settings.org[org].lab.get(blocks[team].lab or "")):
+        code = lab.cost_center
     for name in [team or "", *(project or "").split("/")]:
         if name not in blocks:
             break

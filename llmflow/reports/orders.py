@@ -29,6 +29,10 @@ def choose_period(month: str | None, start: str | None, end: str | None, now: da
     return parse_period(start, end, now, zone)
 
 
+def file_name(kind: Kind, period: Period, style: Format) -> str:
+    return f"llmflow-{kind}-{period.month or f'{period.first_day}-{period.last_day}'}.{style}"
+
+
 @dataclass(frozen=True)
 class Order:
     kind: Kind

@@ -15,7 +15,7 @@ from llmflow.gateway.core import Gateway
 from llmflow.ledger.retention import expire_oldest
 from llmflow.reports.child import produce_in_child
 from llmflow.reports.delivery import Delivery
-from llmflow.reports.orders import MEDIA_TYPES, Kind, Order, Rendered, choose_period
+from llmflow.reports.orders import Kind, Order, Rendered, choose_period, file_name
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +50,13 @@ class Reports:
         sreport: bytes | None = None,
         group_by: str = "org",
     ) -> tuple[bytes, str]:
-        """The file and its media type, for last month unless told. Raises `Refusal`."""
+        """The file and its name, for last month unless told. Raises `Refusal`."""
         settings = self._gateway.site.settings
         period = choose_period(month, start, end, datetime.now(UTC), settings.zone)
         groups = tuple(dict.fromkeys(group_by.lower().replace(",", " ").split()))
         order = Order(kind, period, (style,), language or settings.report_language, orgs, sacct, sreport, groups)
         try:
-            return (await self._produce(order)).files[style], MEDIA_TYPES[style]
+            return (await self._produce(order)).files[style], file_name(kind, period, style)
         except OperatorError as error:
             raise Refusal(503, "report_failed", str(error), retry_after=30) from None
 

@@ -14,6 +14,8 @@ PARTS = [
     "audit",
     "polls",
     "report",
+    "sacct",
+    "energy",
     "guarantee",
     "shares",
     "decisions",

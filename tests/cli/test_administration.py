@@ -41,6 +41,7 @@ def test_an_admin_delegates_to_another_who_works_with_a_token(gateway, tmp_path)
     )
     assert run(f"key rotate {key['id']} --grace 1h", **maria).strip() != key["key"]
     assert "key_rotation block" in run(f"key schedule {key['id']} --every 30d", 1, **maria)
+    assert run("report --kind chargeback", **maria).startswith("month,org,cost_center")
     assert "You may not" in run("account disable b/b-chem", 1, **maria)
     assert 'not of "b"' in run("account disable b/new", 1)
     run("account disable a/new/p/q", **maria)

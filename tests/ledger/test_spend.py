@@ -17,8 +17,8 @@ NOW = datetime(2027, 1, 20, tzinfo=UTC)
 HOUR = 3600 * 10**6
 
 
-def query_of(start, end, group_by, now, zone="UTC", **limits):
-    return parse_query(parse_period(start, end, now, ZoneInfo(zone)), group_by, **limits)
+def query_of(start, end, group_by, now, **limits):
+    return parse_query(parse_period(start, end, now, ZoneInfo("UTC")), group_by, **limits)
 
 
 async def spend(database, records, group_by="org", start=None, end=None, **limits):

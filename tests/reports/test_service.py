@@ -76,9 +76,9 @@ async def test_a_report_has_the_last_request_and_only_the_partners_asked_for(sta
     await gateway.chat(await gateway.new_key("b-chem"))
     since = (await gateway.records())[0]["ended_at"].date().isoformat()
     reports, own = reports_of(gateway), {"start": since, "orgs": frozenset("b")}
-    data, media_type = await reports.render("decision", "json", **own)
+    data, name = await reports.render("decision", "json", **own)
     [b] = json.loads(data)["partners"]
-    assert (media_type, b["name"], b["requests"], b["guaranteed_gpu_hours"] > 0) == ("application/json", "b", 1, True)
+    assert (name[-5:], b["name"], b["requests"], b["guaranteed_gpu_hours"] > 0) == (".json", "b", 1, True)
     [row] = json.loads((await reports.render("fluids", "json", group_by="model", **own))[0])["rows"]
     assert (row["model"], row["gpu_hours"], row["kwh"]) == ("m", b["gpu_hours"], None)
     with pytest.raises(Refusal, match="sacct") as refused:
@@ -91,14 +91,14 @@ async def test_a_third_report_at_once_is_refused(start):
 
     async def ask():
         try:
-            outcomes.append((await reports.render("chargeback", "csv"))[1])
+            outcomes.append((await reports.render("chargeback", "csv"))[1][-4:])
         except Refusal as refusal:
             outcomes.append(refusal.status)
 
     async with trio.open_nursery() as nursery:
         for _ in range(3):
             nursery.start_soon(ask)
-    assert outcomes == [429, "text/csv", "text/csv"]
+    assert outcomes == [429, ".csv", ".csv"]
 
 
 def test_the_gateways_process_loads_no_library_of_the_reports():
