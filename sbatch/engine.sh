@@ -13,6 +13,12 @@
 set -euo pipefail
 : "${LLMFLOW_MODEL:?}" "${LLMFLOW_CAPACITY:?}" "${LLMFLOW_KEY_FILE:?}"
 
+submitted_for=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%k | sed -n 1p)
+if [[ $submitted_for == llmflow:* && $submitted_for: != "llmflow:$LLMFLOW_MODEL:"* ]]; then
+  echo "This job is for ${submitted_for#llmflow:}, but its template has LLMFLOW_MODEL=$LLMFLOW_MODEL. Correct that." >&2
+  exit 1
+fi
+
 # In the environment, since everyone on the node can read a command line.
 VLLM_API_KEY=$(<"$LLMFLOW_KEY_FILE")
 export VLLM_API_KEY VLLM_NO_USAGE_STATS=1 VLLM_MEDIA_URL_ALLOW_REDIRECTS=0 VLLM_HTTP_TIMEOUT_KEEP_ALIVE=75

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from llmflow.admin.authorization import scoped
 from llmflow.admin.calls import Call
+from llmflow.admin.limits import set_limit
 from llmflow.admin.shapes import Body, Label, ModelList, Page, Paging, own_names
 from llmflow.config.values import Name
 from llmflow.errors import Refusal
@@ -133,7 +134,7 @@ async def _disable(call: Call, account: Account) -> AccountInfo:
 
 async def _set_models(call: Call, account: Account, wanted: Models) -> Models:
     models = own_names(wanted.models, call.gateway)
-    await call.change_account(call.gateway.directory.row(account).reference, lambda row, _: replace(row, models=models))
+    await set_limit(call, account, "models", models)
     return Models(models=models)
 
 

@@ -4,13 +4,13 @@ from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter
-from msgspec.structs import replace
 from pydantic import AfterValidator, Field
 
 from llmflow.admin import key_access
 from llmflow.admin.authorization import scoped
 from llmflow.admin.calls import Call
 from llmflow.admin.keys import readable_keys
+from llmflow.admin.limits import set_limit
 from llmflow.admin.shapes import Body, Label, Page, Paging
 from llmflow.config.access import parse_network
 from llmflow.identity.keys import list_keys
@@ -61,6 +61,5 @@ async def set_allowlist(call: Call, wanted: Allowlist) -> Allowlist:
         names = {"org": (wanted.name,), "team": (None, wanted.name), "project": (None, team, project or "/")}[
             wanted.kind
         ]
-        reference = call.gateway.directory.row(call.account(Action.MANAGE, *names)).reference
-        await call.change_account(reference, lambda row, _: replace(row, cidrs=wanted.cidrs))
+        await set_limit(call, call.account(Action.MANAGE, *names), "cidrs", wanted.cidrs)
     return wanted

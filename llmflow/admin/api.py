@@ -76,7 +76,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
     elif isinstance(error, SlurmError):
         error = Refusal(503, "slurm_unavailable", str(error), retry_after=15)
     elif isinstance(error, RequestValidationError):
-        problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
+        places = {".".join(map(str, one["loc"][1:] or one["loc"])): one["msg"] for one in error.errors()}
+        problems = (f"{place}: {problem.removeprefix('Value error, ')}" for place, problem in places.items())
         error = Refusal(400, "invalid_request", "; ".join(problems).encode(errors="replace").decode() + ".")
     elif isinstance(error, HTTPException):
         error = Refusal(error.status_code, "invalid_request", f"{error.detail}. /openapi.json describes the API.")

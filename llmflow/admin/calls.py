@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Annotated, Any, TypeVar
@@ -83,7 +83,7 @@ class AdminCall:
         def read(connection: Connection) -> people.User | None:
             return next(iter(people.read_users(name, connection)), None)
 
-        return await self._commit(read, lambda _, connection: work(connection), self.gateway.user_changed)
+        return await self._commit(read, lambda _, connection: work(connection), self.gateway.user_changed, name)
 
     async def change_account(
         self, reference: str, work: Callable[[account_rules.AccountRow, Connection], account_rules.AccountRow]
@@ -96,11 +96,14 @@ class AdminCall:
         def put(before: account_rules.AccountRow | None, connection: Connection) -> None:
             account_rules.put_account(work(before or account_rules.AccountRow(reference), connection), connection)
 
-        await self._commit(read, put, self.gateway.account_changed)
+        await self._commit(read, put, self.gateway.account_changed, reference)
 
-    async def change_key(self, key_id: str, work: Callable[[keys.Key | None, Connection], Result]) -> Result:
+    async def change_key(
+        self, key_id: str, work: Callable[[keys.Key | None, Connection], Result], *also: str
+    ) -> Result:
+        """`also` are actions that the gateway's own changes of this kind are audited as."""
         with self.gateway.keyring.changing(key_id):
-            return await self._commit(partial(keys.find_key, key_id), work, None)
+            return await self._commit(partial(keys.find_key, key_id), work, None, key_id, also)
 
     def event(self, status: int, before: object = None, after: object = None) -> Event:
         route, body = self._scope.get("route"), None
@@ -126,12 +129,17 @@ class AdminCall:
         read: Callable[[Connection], State | None],
         work: Callable[[State | None, Connection], Result],
         remember: Callable[[State], None] | None,
+        subject: str,
+        also: Collection[str] = (),
     ) -> Result:
         def transaction(connection: Connection) -> tuple[Result, State | None]:
             before = read(connection)
             result = work(before, connection)
             after = read(connection)
-            append([self.event(self._scope["route"].status_code or 200, before, after)], connection)
+            event = self.event(self._scope["route"].status_code or 200, before, after)
+            if subject not in event.target:
+                event = msgspec.structs.replace(event, target=f"{event.target} {subject}")
+            append([event, *(msgspec.structs.replace(event, action=name, target=subject) for name in also)], connection)
             return result, after
 
         with trio.move_on_after(TIMEOUT):

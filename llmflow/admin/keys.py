@@ -85,9 +85,9 @@ def _slurm_account(call: Call, name: str | None, person: str | None, action: Act
     if account and call.principal.may(action, account):
         return account
     own = [one.name for one in tree.slurm_accounts_of(call.principal.person) if one.serves(call.principal.person)]
-    remedy = f"Choose with -A among: {', '.join(own)}." if own else "A new association appears within minutes."
-    if not tree.mirrored:
-        raise Refusal(400, "missing_account", "Name an org, a team, or a team and one of its projects.")
+    remedy = f"Choose with -A among: {', '.join(own)}." if own else "If Slurm has only just added one, wait a minute."
+    if not tree.mirrored or not (name or person):
+        raise Refusal(400, "missing_account", "Name the key's account: an org, a team, a project, or one of Slurm's.")
     if name and call.principal.may(Action.SEE):
         raise Refusal(404, "account_not_found", f'llmflow has no Slurm account "{name}".')
     problem = f"is not in the Slurm account {name}" if name else "has no default account in llmflow"
@@ -108,7 +108,7 @@ async def create_key(call: Call, wanted: NewKey, slurm: Slurm) -> KeyWithSecret:
     else:
         account = _slurm_account(call, job.account if job else wanted.account, person, Action.USE)
     manages = caller.may(Action.MANAGE, account)
-    if named and manages and "user" not in wanted.model_fields_set:
+    if named and caller.may(Action.SPEAK_FOR, account) and "user" not in wanted.model_fields_set:
         person = None
     if person is None:
         caller.require(Action.MANAGE, account)
@@ -116,10 +116,18 @@ async def create_key(call: Call, wanted: NewKey, slurm: Slurm) -> KeyWithSecret:
     # In a mirrored account a person's key takes an association, unless a proxy admin makes them a guest there.
     guest = caller.may(Action.ADMINISTER) or (person and call.gateway.principal(person).is_guest_of(account))
     account.check_use(person, as_member=bool(job or (account.mirrored and person and not guest)))
+    placed = person and call.gateway.principal(person).is_placed_in(account.org, ("proxy_admin",))
+    needs_association = bool(person and not (guest or placed))
+    call.gateway.site.accounts.check_below_slurm(account, person, needs_association)
     if call.gateway.directory.is_closed(account) or call.gateway.directory.is_disabled(person):
         raise Refusal(409, "disabled", f"{account}, or the key's user, is disabled.")
     key_id, values = keys.new_id(), _values(call, wanted, set(KeySettings.model_fields))
-    values |= {"account": account.reference(person), "person": person, "job_id": wanted.job}
+    values |= {
+        "account": account.reference(person),
+        "person": person,
+        "job_id": wanted.job,
+        "needs_association": needs_association,
+    }
     values["job_ends_at"] = datetime.fromtimestamp(job.end, UTC) if job and job.end else None
 
     def create(_: keys.Key | None, connection: Connection) -> tuple[keys.Key, str]:

@@ -62,6 +62,7 @@ class SyncOptions(Body):
 class SyncResult(BaseModel):
     changes: list[str]
     stopped: str | None = Field(description="Why the changes are not applied unless they are forced.")
+    left_out: list[str] = Field(description="Slurm's accounts whose names other organisations' teams have.")
 
 
 def _jobs(fleet: Fleet) -> Jobs:
@@ -149,4 +150,4 @@ async def sync_accounts(call: Call, slurm: Slurm, options: SyncOptions) -> SyncR
             409, "no_mirror", "Slurm's accounts are not mirrored. Add to the top-level slurm block: mirror {}"
         )
     sync = await slurm.mirroring.sync(options.dry_run, options.force)
-    return SyncResult(changes=sync.changes, stopped=sync.stopped or None)
+    return SyncResult(changes=sync.changes, stopped=sync.stopped or None, left_out=call.gateway.site.accounts.left_out)

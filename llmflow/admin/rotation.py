@@ -61,7 +61,7 @@ async def rotate_key(call: Call, key_id: Label, wanted: Grace | None = None) -> 
             key_id, {"digest": keys.digest(secret.encode()), "rotated_at": now, **previous}, connection
         )
 
-    key = await call.change_key(key_id, rotate)
+    key = await call.change_key(key_id, rotate, "key.rotated")
     return KeyWithSecret(**dict(key_access.describe(key, call.gateway.site.accounts)), key=secret)
 
 

@@ -217,6 +217,8 @@ async def grant_role(call: Call, name: Person, wanted: NewRole) -> Roles:
     ):
         message = f"{name} is not in your organisation. Slurm or a proxy admin must put them in one of its teams first."
         raise Refusal(403, "not_placed", message)
+    if name == caller.person and not caller.may(Action.APPOINT, account):
+        raise Refusal(403, "forbidden", "A role that you gave yourself would outlast your present one. Ask your admin.")
     _must_exist(call, name)
     binding = people.Binding(
         wanted.role, account.references[0] if account else "", "proxy_admin" if by_proxy_admin else "org_admin"

@@ -13,6 +13,7 @@ from urllib.parse import urlencode, urlsplit
 
 from llmflow.cli.client_file import VARIABLE, ClientFile, find_client_file
 from llmflow.cli.shared import read_settings
+from llmflow.config.secret_files import read_secret
 from llmflow.errors import OperatorError, Refusal
 
 if TYPE_CHECKING:
@@ -64,11 +65,9 @@ def _call_by_token(token_file: Path, method: str, target: str, content: bytes) -
     if not (url := os.environ.get(URL_VARIABLE)):
         raise OperatorError(f"With {TOKEN_VARIABLE}, set {URL_VARIABLE} to the gateway's admin_listen, as a URL.")
     try:
-        token = token_file.read_text(encoding="utf-8-sig").strip()
-    except (OSError, ValueError):
-        token = ""
-    if not (token and token.isprintable()):
-        raise OperatorError(f"{TOKEN_VARIABLE} must name a readable file that holds an admin token, and nothing else.")
+        token = read_secret(token_file)
+    except ValueError as error:
+        raise OperatorError(f"{TOKEN_VARIABLE} {error}") from None
     return _exchange(_connect(ClientFile(url, "")), f"Bearer {token}", method, target, content)
 
 

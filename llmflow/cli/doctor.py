@@ -11,6 +11,7 @@ import click
 from llmflow.cli.calling import call_by_login, call_gateway
 from llmflow.cli.client_file import find_client_file, read_client_file
 from llmflow.cli.shared import config_option, read_settings
+from llmflow.cli.slurm import left_out_message
 from llmflow.errors import OperatorError, Refusal
 
 if TYPE_CHECKING:
@@ -52,8 +53,10 @@ def _gateway(config: Path, settings: "Settings") -> Iterator["Finding"]:
             if model["jobs"] and model["jobs"]["failure"]:
                 yield Finding("problem", model["model"], f"{model['jobs']['failure']} See `llmflow models`.")
         if settings.slurm and settings.slurm.mirror:
-            if stopped := call_gateway(config, "POST", "/admin/slurm/sync", {"dry_run": True})["stopped"]:
-                yield Finding("problem", "accounts", f"The sync has stopped. {stopped}")
+            sync = call_gateway(config, "POST", "/admin/slurm/sync", {"dry_run": True})
+            if sync["stopped"]:
+                yield Finding("problem", "accounts", f"The sync has stopped. {sync['stopped']}")
+            yield from (Finding("problem", "accounts", left_out_message(name)) for name in sync["left_out"])
             beside = config.with_name("client.toml")
             if client := read_client_file(beside) if beside.exists() else find_client_file():
                 call_by_login(client._replace(socket=None), "GET", "/admin/models", b"")

@@ -9,6 +9,10 @@ from llmflow.cli.shared import config_option
 from llmflow.errors import OperatorError
 
 
+def left_out_message(name: str) -> str:
+    return f"Slurm's account {name} is left out: another organisation has a team of that name. Rename it in Slurm."
+
+
 @click.group()
 def slurm() -> None:
     """Work on the mirror of Slurm's accounts. For operators."""
@@ -26,6 +30,8 @@ def sync(config: Path | None, dry_run: bool, force: bool) -> None:
     """
     result = call_gateway(config, "POST", "/admin/slurm/sync", {"dry_run": dry_run, "force": force})
     click.echo("\n".join(result["changes"]) or "llmflow's accounts are the same as Slurm's.")
+    for name in result["left_out"]:
+        click.echo(left_out_message(name), err=True)
     if result["stopped"] and dry_run:
         click.echo("A sync would stop, since this takes away much of the tree. --force applies it.", err=True)
     elif result["stopped"]:

@@ -33,7 +33,7 @@ def list_users(config: Path | None) -> None:
 @operation
 @click.argument("name")
 def create(config: Path | None, name: str) -> None:
-    """Create a user who is not in Slurm, or enable a disabled one again.
+    """Create a user who is not in Slurm.
 
     \b
     llmflow user create maria@example.org
@@ -53,6 +53,19 @@ def disable(config: Path | None, name: str) -> None:
     show(call_gateway(config, "DELETE", route("users", name)), ["name", "disabled"])
 
 
+@user.command()
+@operation
+@click.argument("name")
+@click.pass_context
+def enable(context: click.Context, config: Path | None, name: str) -> None:
+    """Let a disabled person's login and keys work again. For proxy admins.
+
+    \b
+    llmflow user enable maria@example.org
+    """
+    context.invoke(create, config=config, name=name)
+
+
 @user.group()
 def token() -> None:
     """Manage admin tokens, which carry a person's roles where their Slurm login cannot."""
@@ -65,7 +78,7 @@ def create_token(config: Path | None, name: str) -> None:
     """Create a token and print it. It cannot be shown again.
 
     \b
-    llmflow user token create maria > token
+    (umask 077; llmflow user token create maria > token)
     """
     show_secret(call_gateway(config, "POST", route("users", name, "tokens")), "token")
 

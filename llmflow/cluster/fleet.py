@@ -42,6 +42,8 @@ class Fleet:
             message = (
                 f"{self.model} is starting. Try again in about {seconds} s, or run: llmflow models --wait {self.model}"
             )
+            if self.scaler.failures_in_a_row:
+                message += ". Its last start failed: if this lasts, tell the operator."
             return Refusal(503, "model_starting", message, retry_after=seconds)
         if morning := self._next_morning():
             when = datetime.fromtimestamp(morning).astimezone().strftime("%a %H:%M %Z")

@@ -10,7 +10,7 @@ from llmflow.audit.chain import append
 from llmflow.audit.events import Event
 from llmflow.cluster.polling import Poller
 from llmflow.cluster.reading import Reader
-from llmflow.cluster.sources.source import Job, Source
+from llmflow.cluster.sources.source import Job, SlurmError, Source
 from llmflow.errors import Refusal
 from llmflow.gateway.core import Gateway
 from llmflow.identity.keys import Key, find_job_keys
@@ -20,10 +20,16 @@ STORE_TIMEOUT = 30
 
 
 async def confirm_job(job_id: int, person: str, source: Source, reader: Reader) -> Job:
-    for job in await reader.call(source.jobs, [job_id]):
+    try:
+        jobs = await reader.call(source.jobs, [job_id])
+    except SlurmError:  # the poller logs the cause, which is for the operator
+        message = "The gateway cannot ask Slurm about your job. Try again, and if this lasts, tell the operator."
+        raise Refusal(503, "slurm_unavailable", message, retry_after=15) from None
+    for job in jobs:
         if job.id == job_id and job.user == person and job.phase == "running":
             return job
-    message = f"Slurm does not confirm that job {job_id} is yours and is running. Outside a job, unset SLURM_JOB_ID."
+    message = f"Slurm does not confirm that job {job_id} is yours and is running."
+    message += " If it is, ask the operator to run `llmflow doctor`. Outside a job, unset SLURM_JOB_ID."
     raise Refusal(403, "job_not_confirmed", message)
 
 

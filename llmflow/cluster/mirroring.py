@@ -14,8 +14,11 @@ from llmflow.cluster.accounts import Difference, build_mirror, difference
 from llmflow.cluster.reading import Reader, source_of
 from llmflow.cluster.sources.source import Source
 from llmflow.config.mirror import Mirror
+from llmflow.config.sharing import account_tree
 from llmflow.errors import OperatorError
 from llmflow.gateway.core import Gateway
+from llmflow.gateway.site import Site
+from llmflow.identity.account_rules import forget_accounts
 from llmflow.store.database import Connection
 
 log = logging.getLogger(__name__)
@@ -35,7 +38,8 @@ def read_stored_mirror(connection: Connection) -> bytes | None:
     return row["tree"].encode() if row else None
 
 
-def _store_mirror(encoded: bytes, changes: list[str], connection: Connection) -> None:
+def _store_mirror(encoded: bytes, changes: list[str], gone: list[str], connection: Connection) -> None:
+    forget_accounts(gone, connection)
     connection.execute(
         "INSERT INTO slurm_mirror (tree) VALUES (%s)"
         " ON CONFLICT (only_row) DO UPDATE SET tree = excluded.tree, changed_at = now()",
@@ -43,6 +47,14 @@ def _store_mirror(encoded: bytes, changes: list[str], connection: Connection) ->
     )
     batches = (changes[start : start + CHANGES_IN_AN_ENTRY] for start in range(0, len(changes), CHANGES_IN_AN_ENTRY))
     append([Event("system", "slurm.accounts_synced", after=batch) for batch in batches], connection)
+
+
+def _references_of_the_deleted(site: Site, mirror: Mirror) -> list[str]:
+    """Their keys, roles and rules must not pass to whoever is given the name next."""
+    deleted = [account for name, account in site.accounts.mirrored.items() if name not in mirror.accounts]
+    configured = account_tree(site.settings).by_id if deleted else {}
+    below = {one for account in deleted for one in account.walk() if not one.mirrored and account.id not in configured}
+    return [reference for one in (*deleted, *below) for reference in one.references if reference not in configured]
 
 
 def decode_mirror(encoded: bytes | None) -> Mirror:
@@ -89,9 +101,15 @@ class Mirroring:
             return Sync(found.lines, "")
 
     async def _apply(self, encoded: bytes, changes: list[str]) -> None:
-        await self._gateway.database.run(partial(_store_mirror, encoded, changes), STORE_TIMEOUT)
+        gateway, mirror = self._gateway, decode_mirror(encoded)
+        gone = _references_of_the_deleted(gateway.site, mirror)
+        async with gateway.changing:
+            with gateway.keyring.changing(accounts=gone):
+                await gateway.database.run(partial(_store_mirror, encoded, changes, gone), STORE_TIMEOUT)
         self._current = encoded
-        self._gateway.follow(decode_mirror(encoded))
+        gateway.follow(mirror)
+        if gone:
+            gateway.doubt_directory()
         more = f"\n... and {len(changes) - LOGGED_CHANGES} more" * (len(changes) > LOGGED_CHANGES)
         log.info("Slurm's accounts have changed:\n%s%s", "\n".join(changes[:LOGGED_CHANGES]), more)
 

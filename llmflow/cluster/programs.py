@@ -45,6 +45,8 @@ def _complete(command: Sequence[str], variables: dict[str, str], output: IO[byte
         raise SlurmError(f"{command[0]} did not answer in {timeout} s. Is Slurm up?") from None
     printed, complaint = done.stdout or b"", " ".join(done.stderr.decode(errors="replace").split())[:500]
     # sacctmgr exits with 0 after losing its connection.
+    if "permission denied" in complaint.lower() and command[0] == "sacctmgr":
+        complaint += f". With PrivateData, run: sacctmgr modify user {own_user()} set AdminLevel=Operator"
     if done.returncode or (not printed and "error" in complaint.lower()):
         raise SlurmError(f"{command[0]} failed: {complaint or printed.decode(errors='replace').strip()[:500]}")
     return printed

@@ -107,7 +107,10 @@ class Scaler:
             raise Refusal(400, "above_max", f"{model} may have {rules.launch.max} jobs at most. Raise its launch max.")
         self.target, self._used_at = Target(count, count, settled=False), trio.current_time()
         self._submit_after, self.failures_in_a_row, self.failure = -math.inf, 0, None
-        await self._discovery.poller.fresh_listing()
+        try:
+            await self._discovery.poller.fresh_listing()
+        except SlurmError as error:
+            raise SlurmError(f"{error} {model} will be scaled to {count} once Slurm answers.") from None
         await self.step()
         if self.failure:
             raise SlurmError(self.failure.message)
@@ -255,7 +258,7 @@ class Scaler:
                 log.error("%s: %s", self._discovery.model, error)
                 life.cancel_after = trio.current_time() + CANCEL_AGAIN_AFTER
             else:
-                log.info("%s: cancelled job %d.", self._discovery.model, job_id)
+                log.info("%s: cancelled job %d, with %d wanted.", self._discovery.model, job_id, self.wanted)
                 self._discovery.audit("job_cancelled", job_id=job_id)
                 life.cancelled = True
             self._discovery.poller.hurry()

@@ -78,6 +78,9 @@ class Supervisor:
                 fleet = earlier.pop(name, None) or Fleet(name, self._gateway, self._targets.get(name))
                 fleet.discovery.configure(rules, poller)
                 self.fleets[name], tasks[fleet] = fleet, fleet.run
+        for name, fleet in earlier.items():
+            if left := " ".join(str(claim.job.id) for claim in fleet.discovery.claims):
+                log.warning("%s no longer takes jobs, and its own still hold their GPUs. Run: scancel %s", name, left)
         self._targets |= {name: fleet.scaler.target for name, fleet in earlier.items()}
         self._gateway.path.wakers = {name: fleet.wake for name, fleet in self.fleets.items()}
         if cluster and cluster.mirror:

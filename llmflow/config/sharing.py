@@ -47,7 +47,9 @@ def account_tree(settings: Settings, mirror: Mirror | None = None, made: Collect
 
     orgs = [add(org.team, Account(name, None, org.share)) for name, org in settings.org.items()]
     if mirror and settings.slurm and settings.slurm.mirror:
-        tree = AccountTree(_Graft(settings, settings.slurm.mirror, mirror, orgs, made).orgs, mirror.default_accounts)
+        graft = _Graft(settings, settings.slurm.mirror, mirror, orgs, made)
+        tree = AccountTree(graft.orgs, mirror.default_accounts)
+        tree.left_out = graft.left_out
     else:
         tree = AccountTree(orgs)
     for account in sorted(made, key=lambda one: (["org", "team", "project"].index(one.id.partition(":")[0]), one.id)):
@@ -60,6 +62,7 @@ class _Graft:
         self, settings: Settings, options: Mirroring, mirror: Mirror, orgs: list[Account], made: Collection[Made]
     ) -> None:
         self.orgs = orgs
+        self.left_out: list[str] = []
         self._made = {one.id: one.parent for one in made}
         self._accounts = mirror.accounts
         self._configured = {account.id: account for org in orgs for account in org.walk()}
@@ -90,6 +93,7 @@ class _Graft:
             parent and not account and maker and maker not in parent.references
         ):
             log.warning("Slurm's account %s is left out, since another organisation has a team of that name.", name)
+            self.left_out.append(name)
             return
         if account is None:
             account = Account(name, parent)

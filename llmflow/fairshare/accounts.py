@@ -54,6 +54,13 @@ class Account:
         """What the store may call it. The first follows a Slurm account wherever it moves."""
         return (SLURM + self.name, self.id) if self.mirrored else (self.id,)
 
+    def ancestors(self) -> Iterator["Account"]:
+        """The nearest first."""
+        account = self.parent
+        while account:
+            yield account
+            account = account.parent
+
     def is_within(self, other: "Account") -> bool:
         return self.names[: len(other.names)] == other.names
 
@@ -91,6 +98,7 @@ class AccountTree:
         self.by_id = {account.id: account for org in orgs for account in org.walk()}
         self.mirrored = {account.name: account for account in self.by_id.values() if account.mirrored}
         self.default_accounts = default_accounts or {}
+        self.left_out: list[str] = []  # Slurm's accounts whose names are taken
         self._of_person: dict[str | None, list[Account]] = {}
         for account in self.mirrored.values():
             for person in {*account.member_shares, *account.coordinators}:
@@ -102,6 +110,17 @@ class AccountTree:
         self.by_id[account.id] = account
         if parent is None:
             self.orgs.append(account)
+
+    def check_below_slurm(self, account: Account, person: str | None, needs_association: bool) -> None:
+        """An account that Slurm does not have is no way around what Slurm says of those above it."""
+        above = next((one for one in account.ancestors() if one.mirrored), None)
+        if above and not account.mirrored:
+            above.check_use(person, as_member=False)
+            own = (one for one in self.slurm_accounts_of(person) if one.org == account.org)
+            if needs_association and not any(one.serves(person) for one in own):
+                raise Refusal(
+                    403, "not_a_member", f"{person} can use no Slurm account of {account.org}. Ask a coordinator."
+                )
 
     def slurm_accounts_of(self, person: str | None) -> list[Account]:
         return self._of_person.get(person, [])

@@ -86,7 +86,7 @@ class Node:
 
     __slots__ = (
         *("_active", "_active_shares", "_quotas", "_quotas_of", "depth", "group", "is_leaf", "lanes", "load"),
-        *("order", "parent", "path", "share", "shareless", "usage"),
+        *("order", "parent", "path", "share", "shareless", "usage", "_sole", "has_children"),
     )
 
     def __init__(self, parent: "Node | None", share: Share, order: int, is_leaf: bool = False) -> None:
@@ -106,6 +106,16 @@ class Node:
         self._active_shares = 0
         self._quotas: dict[int, tuple[int, int]] = {}
         self._quotas_of = -1  # the reservation that `_quotas` divides
+        # An account with one member and nothing else has nothing to order, and uses that member's standings.
+        self._sole: Node | None = None
+        self.has_children: bool = False
+        if parent and parent._sole:
+            first, parent._sole, parent.lanes = parent._sole, None, defaultdict(Standings)
+            parent.index(first)
+        elif parent and is_leaf and not parent.has_children:
+            parent._sole, parent.lanes = self, self.lanes
+        if parent:
+            parent.has_children = True
 
     @property
     def level(self) -> float:
@@ -114,6 +124,8 @@ class Node:
 
     def index(self, child: "Node") -> None:
         """Bring a changed child's places up to date. The methods below need that."""
+        if self._sole:
+            return
         active = child.load > 0
         by_load = (-child.group, child.load, child.usage, child.order, child)
         for lane, below in child.lanes.items():
@@ -150,6 +162,8 @@ class Node:
         """The child's part of the `reserved` slots that this node has."""
         if not self.path:
             return child.group
+        if self._sole:
+            return reserved if child.group else 0
         entry = self._active.of.get(child)
         if entry is None or not child.group:
             return 0
@@ -176,6 +190,8 @@ class Node:
 
     def next_child(self, lane: Lane, reserved: int) -> "Node":
         """Whose waiter goes next: one under its reservation if any is, and otherwise Fair Tree's choice."""
+        if self._sole:
+            return self._sole
         here = self.lanes[lane]
         best: Node = here.by_level.entries[0][-1]
         if len(here.by_level.entries) == 1:

@@ -109,8 +109,10 @@ class Callers:
             gone = key.account.replace(SLURM, "Slurm account ").replace(":", " ", 1)
             raise Refusal(403, "account_removed", f"This key's {gone} no longer exists. Ask for a new key.")
         own.check_use(key.person, as_member=key.account.startswith(SLURM))
+        self._accounts.check_below_slurm(own, key.person, key.needs_association)
         person, account = self._end_user(end_user, own) if end_user else (key.person, own)
         account = self._project(project, own, person) if project else self._default_project(account, person)
+        self._accounts.check_below_slurm(account, person, needs_association=False)
         if self._directory.is_closed(account) or any(map(self._directory.is_disabled, (person, key.person))):
             raise Refusal(403, "disabled", "This key's account or person is disabled. Ask your admin.")
 

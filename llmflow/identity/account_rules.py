@@ -2,6 +2,7 @@
 
 import msgspec
 
+from llmflow.identity.keys import revoke_keys_of
 from llmflow.identity.roles import Provenance
 from llmflow.store.database import Connection
 
@@ -13,6 +14,8 @@ class AccountRow(msgspec.Struct, frozen=True):
     disabled_by: Provenance | None = None
     models: list[str] = []
     cidrs: list[str] = []
+    models_rank: int = 0
+    cidrs_rank: int = 0
 
 
 def read_accounts(reference: str | None, connection: Connection) -> list[AccountRow]:
@@ -22,12 +25,14 @@ def read_accounts(reference: str | None, connection: Connection) -> list[Account
 
 
 def put_account(row: AccountRow, connection: Connection) -> None:
-    connection.execute(
-        "INSERT INTO accounts VALUES (%s, %s, %s, %s, %s, %s) ON CONFLICT (reference) DO UPDATE"
-        " SET (name, parent, disabled_by, models, cidrs)"
-        " = (excluded.name, excluded.parent, excluded.disabled_by, excluded.models, excluded.cidrs)",
-        msgspec.structs.astuple(row),
-    )
+    connection.execute("DELETE FROM accounts WHERE reference = %s", [row.reference])
+    connection.execute("INSERT INTO accounts VALUES (%s, %s, %s, %s, %s, %s, %s, %s)", msgspec.structs.astuple(row))
+
+
+def forget_accounts(references: list[str], connection: Connection) -> None:
+    revoke_keys_of(references, connection)
+    connection.execute("DELETE FROM role_bindings WHERE account = ANY(%s)", [references])
+    connection.execute("DELETE FROM accounts WHERE reference = ANY(%s)", [references])
 
 
 def was_ever_used(account_id: str, connection: Connection) -> bool:

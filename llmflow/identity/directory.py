@@ -35,11 +35,9 @@ class Directory:
         known = (self.accounts[reference] for reference in account.references if reference in self.accounts)
         return next(known, None) or AccountRow(account.references[0])
 
-    def rows_above(self, account: Account | None) -> Iterator[AccountRow]:
+    def rows_above(self, account: Account) -> Iterator[AccountRow]:
         """Its own rules and its ancestors', which all apply."""
-        while account:
-            yield self.row(account)
-            account = account.parent
+        return map(self.row, (account, *account.ancestors()))
 
     def is_closed(self, account: Account) -> bool:
         return any(row.disabled_by for row in self.rows_above(account))
@@ -55,4 +53,12 @@ class Directory:
                 grants.append(Grant("member", account, "slurm"))
             if person in account.coordinators and person not in account.suspended:
                 grants.append(Grant("coordinator", account, "slurm"))
-        return Principal(person, tuple(grants))
+        # What an organisation's own admins gave lasts only while the person is in that organisation.
+        standing = Principal(person, tuple(one for one in grants if not one.account or one.account.admits(person)))
+        kept = (
+            grant
+            for grant in grants
+            if grant.provenance != "org_admin"
+            or (grant.account and standing.is_placed_in(grant.account.org, ("proxy_admin", "slurm")))
+        )
+        return Principal(person, tuple(kept))

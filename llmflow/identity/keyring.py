@@ -76,7 +76,8 @@ class Keyring:
         try:
             yield
         finally:
-            self._changed.add(key_id)
+            if key_id or accounts:
+                self._changed.add(key_id)
             references = set(accounts)
             ids = {key.id for key in self.valid.values() if key.account in references} if references else {key_id}
             for changed in ids:

@@ -34,6 +34,7 @@ class Key(msgspec.Struct, frozen=True, eq=False):
     tags: list[str] = []
     cidrs: list[str] = []
     front_end: bool = False
+    needs_association: bool = False
     previous_digest: bytes | None = None
     previous_expires_at: datetime | None = None
     rotated_at: datetime | None = None

@@ -107,7 +107,11 @@ MASTER = Principal(None, (Grant("proxy_admin", None, "proxy_admin"),))
 
 
 def forbidden(action: Action) -> Refusal:
-    return Refusal(403, "forbidden", f"You may not {action.value}. `llmflow whoami` shows your roles.")
+    return Refusal(
+        403,
+        "forbidden",
+        f"You may not {action.value}. Check the names that you gave; `llmflow whoami` shows your roles.",
+    )
 
 
 def action_to_grant(role: Role) -> Action:

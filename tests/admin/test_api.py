@@ -48,7 +48,7 @@ async def test_a_key_is_shown_once_and_listed_under_its_account(gateway):
 @pytest.mark.parametrize(
     ("content", "status", "words"),
     [
-        (b"{}", 400, "Name an org"),
+        (b"{}", 400, "an org, a team"),
         (b'{"team": "a-npl"}', 404, 'Did you mean "a-nlp"'),
         (b'{"org": "b", "team": "a-nlp"}', 404, 'a team of "a"'),
         (b'{"team": "a-nlp", "usr": "x"}', 400, "usr"),

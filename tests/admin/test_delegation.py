@@ -248,3 +248,20 @@ async def test_listings_are_paged(staffed):
             page = (await staffed.admin("GET", f"/admin/{name}", params={"limit": 2, "after": after})).json()
             paged, after = paged + page[name], page["next"]
         assert [row[field] for row in paged] == [row[field] for row in whole] != []
+
+
+async def test_a_limit_from_above_can_be_narrowed_and_not_widened(staffed):
+    async def allow(name, *cidrs):
+        body = {"kind": "team", "name": "a-nlp", "cidrs": cidrs}
+        return (await staffed.call(name, "PUT", "/admin/allowlists", body)).status_code
+
+    assert [await allow("team_admin", "::1"), await allow("team_admin"), await allow("org_admin", "10.1.0.0/16")] == [
+        200
+    ] * 3
+    assert [await allow("team_admin", *cidrs) for cidrs in ([], ["10.0.0.0/8"], ["::/0"], ["10.1.2.0/24"])] == [
+        403,
+        403,
+        403,
+        200,
+    ]
+    assert await allow("org_admin") == 200

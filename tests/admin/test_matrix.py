@@ -34,7 +34,7 @@ MATRIX = {
     "PUT /admin/users/{name}/roles": [
         ("/admin/users/nobody/roles", {"role": "viewer", "team": "a-vision"}, PROXY),
         ("/admin/users/alice/roles", {"role": "viewer", "team": "a-nlp"}, MANAGERS),
-        ("/admin/users/team_viewer/roles", {"role": "team_admin", "team": "a-nlp", "project": "parsing"}, ORG),
+        ("/admin/users/member/roles", {"role": "team_admin", "team": "a-nlp", "project": "parsing"}, ORG),
         ("/admin/users/org_admin/roles", {"role": "org_admin", "org": "a"}, PROXY),
         ("/admin/users/proxy_viewer/roles", {"role": "finance_viewer"}, PROXY),
     ],
@@ -59,7 +59,7 @@ MATRIX = {
     "PUT /admin/teams/{team}/models": [("/admin/teams/a-nlp/models", {"models": ["m"]}, MANAGERS)],
     "GET /admin/keys": [("", None, SIGNED_IN), ("/admin/keys?team=a-nlp", None, READERS | MEMBERS)],
     "POST /admin/keys": [
-        ("", {"team": "a-nlp"}, MANAGERS | MEMBERS),
+        ("", {"team": "a-nlp"}, TEAM | MEMBERS),
         ("", {"team": "a-nlp", "user": None}, MANAGERS),
         ("", {"team": "a-nlp", "user": "alice"}, TEAM | {"alice"}),
         ("", {"team": "a-nlp", "user": "other_admin"}, PROXY),
@@ -74,8 +74,8 @@ MATRIX = {
     "PUT /admin/keys/{key_id}/rotation": [("/admin/keys/ID/rotation", {"every": "0s"}, TEAM | {"alice"})],
     "GET /admin/allowlists": [("", None, SIGNED_IN)],
     "PUT /admin/allowlists": [
-        ("", {"kind": "org", "name": "a", "cidrs": []}, ORG),
-        ("", {"kind": "team", "name": "a-nlp", "cidrs": []}, MANAGERS),
+        ("", {"kind": "org", "name": "a", "cidrs": ["127.0.0.1"]}, ORG),
+        ("", {"kind": "team", "name": "a-nlp", "cidrs": ["127.0.0.1"]}, MANAGERS),
         ("", {"kind": "key", "name": "ID", "cidrs": []}, MANAGERS),
     ],
     "GET /admin/spend": [("/admin/spend?group_by=team,user,key", None, SIGNED_IN)],

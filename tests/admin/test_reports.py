@@ -21,11 +21,12 @@ async def test_a_download_holds_only_its_readers_organisations_and_is_audited(st
     ]
 
 
-async def test_an_upload_gives_slurms_figures_or_says_what_is_wrong_with_it(staffed):
+async def test_an_upload_gives_slurms_figures_or_says_what_is_wrong_with_it(staffed, monkeypatch):
     staffed.reload(staffed.configuration + 'slurm { accounts = { univ_a = "a", inst_b = "b" } }')
     path = "/admin/decision?format=json&month=2026-12"
     report = (CAPTURES / "slurm/22.05.8/sreport-P-seconds.txt").read_bytes() + b"\n" * 100_000
     partners = (await staffed.admin("POST", path, content=report)).json()["partners"]
     assert {partner["name"]: round(partner["slurm_gpu_hours"] * 60) for partner in partners} == {"a": 10_070, "b": 960}
     assert (await staffed.admin("POST", path, content=b"not a report")).status_code == 400
-    assert error_code(await staffed.admin("POST", path, content=bytes(33 << 20))) == (413, "body_too_large")
+    monkeypatch.setattr("llmflow.admin.authentication.MAX_UPLOAD_BYTES", len(report) - 1)
+    assert error_code(await staffed.admin("POST", path, content=report)) == (413, "body_too_large")

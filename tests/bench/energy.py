@@ -12,7 +12,6 @@ from llmflow.config.settings import Settings
 from llmflow.energy.reading import read_energy
 from llmflow.store.embedded import EmbeddedServer
 from llmflow.store.migrate import migrate
-from llmflow.tables import as_table
 
 # 2,000 people in 500 projects, each at work in one quarter hour of four, on 5 models of 4 instances.
 _BUSY_MONTH = """
@@ -60,8 +59,3 @@ def run():
                 yield from measure(connection)
         finally:
             server.close()
-
-
-if __name__ == "__main__":
-    rows = list(run())
-    print(as_table(list(rows[0]), rows))

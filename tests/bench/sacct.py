@@ -12,7 +12,6 @@ from pathlib import Path
 from llmflow.cluster.accounting.sacct import FIELDS
 from llmflow.cluster.accounting.usage import read_slurm_usage
 from llmflow.config.loading import parse_settings
-from llmflow.tables import as_table
 
 JOBS, PARTNERS, ACCOUNTS, NODES = 1_000_000, 12, 500, 1000
 START, END = datetime(2026, 12, 1, tzinfo=UTC), datetime(2027, 1, 1, tzinfo=UTC)
@@ -61,8 +60,3 @@ def run():
                 "CPU seconds": round(seconds, 1),
                 "peak memory, MB": round(megabytes),
             }
-
-
-if __name__ == "__main__":
-    rows = list(run())
-    print(as_table(list(rows[0]), rows))

@@ -26,6 +26,7 @@ def test_an_admin_delegates_to_another_who_works_with_a_token(gateway, tmp_path)
 
     run("user create maria@example.org")
     assert "maria@example.org|org_admin|a|||proxy_admin" in run("role grant maria@example.org org_admin --org a -P")
+    (tmp_path / "token").touch(0o600)
     (tmp_path / "token").write_text(run("user token create maria@example.org"))
     maria = {"LLMFLOW_TOKEN_FILE": str(tmp_path / "token"), "LLMFLOW_ADMIN_URL": gateway.admin_url}
     assert json.loads(run("whoami --json", **maria))["user"] == "maria@example.org"
@@ -47,6 +48,9 @@ def test_an_admin_delegates_to_another_who_works_with_a_token(gateway, tmp_path)
     run("account disable a/new/p/q", **maria)
     assert "a|new|p/q|1.000000|api|m|yes" in run("account list -P", **maria)
     assert "org_admin" in run("user list") + run("role list")
+    run("user disable maria@example.org")
+    assert "maria@example.org|\n" in run("user enable maria@example.org -P")
+    (tmp_path / "token").write_text(run("user token create maria@example.org"))
     run("role revoke maria@example.org org_admin --org a")
     [token] = json.loads(run("user token list maria@example.org --json"))
     run(f"user token revoke maria@example.org {token['id']}")

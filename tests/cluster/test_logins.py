@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.gateways import error_code
 from tests.support.lifetimes import until
-from tests.support.slurmrestd import claim, polls, slots
+from tests.support.slurmrestd import captured, claim, polls, slots
 
 
 @pytest.fixture
@@ -149,7 +149,25 @@ async def test_a_large_removal_stops_and_the_tree_outlives_slurm_and_a_restart(s
     assert gateway.core.site.accounts.mirrored["a_physics"].serves("bob")
     slurm.token = good
     await gateway.admin("POST", "/admin/slurm/sync", json={"force": True})
-    assert error_code(await gateway.chat(key)) == (403, "account_removed")
+    slurm.associations = captured(slurm.release, "associations.json")  # the name returns, and the key does not
+    await gateway.admin("POST", "/admin/slurm/sync", json={})
+    assert (await gateway.chat(key)).status_code == 401
+
+
+async def test_an_account_made_below_slurms_is_no_way_around_a_suspension_or_a_removal(site, slurm):
+    await site.call("alice", "POST", "/admin/teams/a_physics/projects", {"name": "p2"})
+    role = {"role": "member", "team": "a_physics"}
+    assert (await site.call("alice", "PUT", "/admin/users/alice/roles", role)).status_code == 403
+    await site.call("alice", "PUT", "/admin/users/bob/roles", role)
+    key = (await own_key(site, "bob", team="a_physics", project="p2"))["key"]
+    assert (await site.chat(key)).status_code == 200
+    slurm.association("a_physics", "bob")["max"]["jobs"]["active"] = 0
+    await site.sync()
+    assert error_code(await site.chat(key)) == (403, "suspended")
+    slurm.associations = [one for one in slurm.associations if one["user"] != "bob"]
+    await site.sync(force=True)
+    assert error_code(await site.chat(key)) == (403, "not_a_member")
+    assert (await site.call("bob", "GET", "/admin/whoami")).json()["roles"] == []
 
 
 async def test_a_jobs_key_is_charged_to_the_job_and_ends_with_it(site, slurm):

@@ -137,6 +137,7 @@ def test_a_change_in_sacctmgr_moves_the_reservations_and_suspends_a_user(site):
 
 
 def test_doctor_finds_only_what_this_cluster_lacks_and_the_engine_is_closed(site):
+    site.run("root", f"{site.folder}/sacctmgr.sh")  # though the account exists
     report = site.run("svc_llm", f"llmflow doctor -c {site.config}")
     assert set(re.findall(r"(?m)^(?:warning|problem) +(\S+):", report)) == {"energy"}, report
     assert "asks for its key" in report
@@ -170,4 +171,6 @@ def test_the_night_is_quiet_and_a_failed_job_shows_its_log(site):
     with site.edited("vllm.sbatch", ("meta-llama/\\S+", "missing-weights")):
         failed = site.run("svc_llm", "llmflow scale m 1 --wait", check=False)
     assert (failed.returncode, "| There are no such weights." in failed.stderr) == (1, True), failed.stderr
+    with site.edited("vllm.sbatch", ("LLMFLOW_MODEL=m", "LLMFLOW_MODEL=other")):
+        assert "LLMFLOW_MODEL=other" in site.run("svc_llm", "llmflow scale m 1 --wait", check=False).stderr
     site.run("svc_llm", "llmflow scale m 1 --wait")

@@ -313,5 +313,7 @@ class RestSource(msgspec.Struct, frozen=True):
             return _NoSuchRoute(f"{message}. Check url, and leave api_version out for llmflow to find it.")
         if status in (401, 500, 502, 511) or _BAD_TOKEN in numbers:
             remedy = f"If the token has expired, write a new one to {self.token_file}: scontrol token lifespan=SECONDS"
+            if "slurmdb" in path:
+                remedy += ". With PrivateData, its user needs AdminLevel=Operator."
             return SlurmError(f"{message} ({said}). {remedy}")
         return SlurmError(f"{message} ({said}).")

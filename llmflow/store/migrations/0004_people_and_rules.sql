@@ -29,7 +29,10 @@ CREATE TABLE accounts (
     parent      text,
     disabled_by text,  -- proxy_admin or org_admin
     models      text[] NOT NULL DEFAULT '{}',
-    cidrs       text[] NOT NULL DEFAULT '{}'
+    cidrs       text[] NOT NULL DEFAULT '{}',
+    -- How high the admin stood who set each list: 0 for a proxy admin, 1 for an organisation's, and so on.
+    models_rank integer NOT NULL DEFAULT 0,
+    cidrs_rank  integer NOT NULL DEFAULT 0
 );
 
 ALTER TABLE api_keys
@@ -39,6 +42,7 @@ ALTER TABLE api_keys
     ADD COLUMN tags                text[] NOT NULL DEFAULT '{}',
     ADD COLUMN cidrs               text[] NOT NULL DEFAULT '{}',
     ADD COLUMN front_end           boolean NOT NULL DEFAULT false,
+    ADD COLUMN needs_association   boolean NOT NULL DEFAULT false,  -- its person's, in its organisation
     ADD COLUMN previous_digest     bytea UNIQUE,
     ADD COLUMN previous_expires_at timestamptz,  -- null while the new secret is on its way to Vault
     ADD COLUMN rotated_at          timestamptz,
