@@ -65,7 +65,13 @@ def report(
     llmflow report -c gateway.hcl --month 2027-01 --kind chargeback > january.csv
     """
     suffix = output.suffix[1:].lower() if output else ""
+    if suffix and not style and suffix not in _FORMATS:
+        raise click.UsageError(
+            f"A .{suffix} file cannot be written. Use one of {', '.join(_FORMATS)}, or give --format."
+        )
     style = style or cast("Format", suffix if suffix in _FORMATS else "pdf" if kind == "decision" else "csv")
+    if force and not close:
+        raise click.UsageError("--force goes with --close.")
     if output and not output.parent.is_dir():
         raise OperatorError(f"There is no folder {output.parent}. Create it, or choose another with -o.")
     if is_remote(config):

@@ -37,7 +37,10 @@ def _capacity(value: Any) -> int | str:
 
 
 Price = Annotated[float, Field(ge=0, le=1_000_000)]
-CostCenter = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9_./-]{0,31}", "1 to 32 letters, digits and _ . / -")]
+CostCenter = Annotated[
+    str,
+    matching(r"[A-Za-z0-9][A-Za-z0-9_./-]{0,31}", "1 to 32 letters, digits and _ . / -, with a letter or digit first"),
+]
 RequestClass = Literal["interactive", "batch"]
 
 

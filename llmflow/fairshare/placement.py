@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from llmflow.fairshare.instances import Instance
+from llmflow.fairshare.instances import EngineLoad, Instance
 from llmflow.fairshare.tickets import Lane, Ticket
 
 HEADROOM = 0.03
@@ -38,6 +38,20 @@ def choose_instance(ticket: Ticket, leave_kv_room: bool) -> Instance | None:
         if preferred.running <= 1.5 * even_load + 4:
             return preferred
     return least
+
+
+def count_as_waiting(tickets: Iterable[Ticket], load: EngineLoad, now: float) -> None:
+    """While an engine reports a queue, the requests that overflowed into it are waiting, and are not to be billed.
+
+    It takes them in order, so the youngest are the ones. With a full cache its queue may be preempted streams instead.
+    """
+    queued = load.waiting
+    for ticket in sorted(tickets, key=lambda one: (one.priority, one.number), reverse=True):
+        if not ticket.committed and queued > 0:
+            queued -= ticket.slots
+            if ticket.overflowed and (ticket.stream or load.kv_usage < KV_FOR_STREAMS):
+                ticket.waited += now - ticket.started_at
+                ticket.started_at = now
 
 
 def least_loaded(ticket: Ticket, instances: Iterable[Instance]) -> Instance:

@@ -162,11 +162,11 @@ class Scheduler:
     def _try_to_start(self, ticket: Ticket, now: float) -> bool:
         ticket.slots = min(ticket.width, ticket.lane.widest)
         headroom = self._headroom_to_leave(ticket)
-        instance = self._room(ticket, headroom)
+        instance, ticket.overflowed = self._room(ticket, headroom), False
         if instance is None and not self._lives_on_spare(ticket):
             instance = self._reclaim_for(ticket, headroom, now)
             if instance is None and _is_in_share(ticket) and not (headroom and self._room(ticket, 0)):
-                instance = least_loaded(ticket, ticket.lane.usable)
+                instance, ticket.overflowed = least_loaded(ticket, ticket.lane.usable), True
         if instance is None:
             return False
         self._dequeue(ticket)

@@ -54,6 +54,7 @@ class Ticket(msgspec.Struct, eq=False, gc=False):
     instance: Instance | None = None
     committed: bool = False  # the client has seen part of the answer
     borrowed: bool = False
+    overflowed: bool = False  # it was sent to an engine that was full
     priority: int = 0
     slots: int = 0
     weight: float = 0.0

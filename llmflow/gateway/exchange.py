@@ -102,6 +102,8 @@ class Exchange(Ticket, kw_only=True):
         if upstream is None:
             record.wait_us += floor((now - self.waiting_since) * 1e6)
         elif self.sent:
+            if self.overflowed:
+                record.wait_us = int(self.waited * 1e6)
             record.instance = upstream.name
             record.slot_us = slot_us = floor((now - self.started_at) * 1e6) * self.slots
             if upstream.gpus:

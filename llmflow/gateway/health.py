@@ -12,6 +12,7 @@ import httpx
 import trio
 
 from llmflow.config.settings import Health
+from llmflow.fairshare.placement import count_as_waiting
 from llmflow.gateway.engine_metrics import EngineMetrics, parse_engine_metrics
 from llmflow.gateway.exchange import Exchange
 from llmflow.gateway.reading import stalled
@@ -101,9 +102,11 @@ class Monitor:
         self._read_at = now = trio.current_time()
         before = (upstream.learned, upstream.kv_per_token)
         if self._metrics:
-            running = upstream.lane.scheduler.running if self._metrics.load.waiting else ()
-            newcomers = sum(one.slots for one in running if one.instance is upstream and now - one.started_at < STEP)
-            upstream.observe(self._metrics.load._replace(newcomers=newcomers), now)
+            load = self._metrics.load
+            own = [one for one in upstream.lane.scheduler.running if one.instance is upstream] if load.waiting else []
+            load = load._replace(newcomers=sum(one.slots for one in own if now - one.started_at < STEP))
+            upstream.observe(load, now)
+            count_as_waiting(own, load, now)
             if previous and previous.work_done != self._metrics.work_done:
                 upstream.heard_at = now
         elif not previous:  # the second failure in a row

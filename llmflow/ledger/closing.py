@@ -4,12 +4,10 @@ import hashlib
 from datetime import datetime
 from typing import NamedTuple
 
-import psycopg
-
 from llmflow.audit import chain
 from llmflow.audit.events import Event
-from llmflow.errors import OperatorError
-from llmflow.ledger.periods import Period
+from llmflow.errors import OperatorError, Refusal
+from llmflow.ledger.periods import Period, parse_month
 from llmflow.ledger.storing import exclude_writers
 from llmflow.store.database import Connection
 
@@ -20,17 +18,25 @@ class Frozen(NamedTuple):
     closed_at: datetime
 
 
+def check_against_closed(period: Period, for_booking: bool, connection: Connection) -> None:
+    """Refuses a period whose figures would count again, or price anew, what has been booked."""
+    for row in connection.execute("SELECT month, since, until FROM closed_months"):
+        month = parse_month(row["month"], period.zone)
+        if (month.start, month.end) != (row["since"], row["until"]):
+            raise OperatorError(
+                f"{month.month} was closed in another time zone, so the hours beside it would be billed twice or "
+                "never. Set timezone back to that one."
+            )
+        if for_booking and any(month.start < edge < month.end for edge in (period.start, period.end)):
+            raise Refusal(409, "month_closed", f"{month.month} is closed, and is booked whole. Ask for all of it.")
+
+
 def seal(month: Period, connection: Connection) -> None:
     exclude_writers(connection)
-    try:
-        connection.execute(
-            "INSERT INTO closed_months (month, since, until) VALUES (%s, %s, %s) ON CONFLICT (month) DO NOTHING",
-            [month.month, month.start, month.end],
-        )
-    except psycopg.errors.ExclusionViolation:
-        raise OperatorError(
-            f"{month.month} overlaps a month that was closed in another time zone. Set timezone back to that one."
-        ) from None
+    connection.execute(
+        "INSERT INTO closed_months (month, since, until) VALUES (%s, %s, %s) ON CONFLICT (month) DO NOTHING",
+        [month.month, month.start, month.end],
+    )
 
 
 def freeze(month: Period, figures: bytes, connection: Connection) -> None:

@@ -17,7 +17,7 @@ def notes(found: Gathered, slurm: SlurmUsage, period: Period) -> Iterator[Note]:
     if not capacity.shares and not capacity.on_record:
         yield Note("no_history")
     elif capacity.on_record < NEARLY_ALL:
-        yield Note("partial_history", {"percent": max(1, round(capacity.on_record * 100))})
+        yield Note("partial_history", {"percent": round(capacity.on_record * 100) or "<1"})
     if capacity.partly_unknown or found.usage.accounts["unmeasured_requests"].any():
         yield Note("gpus_unknown")
     if found.usage.accounts["unpriced_requests"].any():

@@ -1,6 +1,6 @@
 """Makes a report, from the store to its bytes. The command, the admin API and the deliveries all come here."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 import trio
@@ -11,7 +11,7 @@ from llmflow.cluster.mirroring import decode_mirror, read_stored_mirror
 from llmflow.config.mirror import Mirror
 from llmflow.config.settings import Settings
 from llmflow.errors import OperatorError, Refusal
-from llmflow.ledger.closing import freeze, seal
+from llmflow.ledger.closing import check_against_closed, freeze, seal
 from llmflow.ledger.opening import open_ledger
 from llmflow.reports.assembling import assemble
 from llmflow.reports.figures import Report
@@ -23,6 +23,7 @@ from llmflow.store.database import Database
 from llmflow.tables import as_json
 
 TIMEOUT = 600
+SETTLING = timedelta(hours=1)
 
 
 async def produce(settings: Settings, order: Order) -> Rendered:
@@ -44,6 +45,7 @@ async def read_report(database: Database, settings: Settings, order: Order, now:
         if order.sacct is not None or order.sreport is not None:
             raise Refusal(409, "month_closed", f"{period.month} is closed, so no file can change it. Ask without one.")
         return closed
+    await database.run(partial(check_against_closed, period, order.kind == "chargeback"), TIMEOUT)
     stored = await database.run(read_stored_mirror, TIMEOUT)
     mirror = decode_mirror(stored) if stored else None
     if order.close:
@@ -79,6 +81,10 @@ async def _close(database: Database, settings: Settings, mirror: Mirror | None, 
     month = order.period
     if now < month.end:
         raise OperatorError(f"{month.month} has not ended, so it cannot be closed yet.")
+    if now < month.end + SETTLING:
+        raise OperatorError(
+            f"The last of {month.month}'s capacity and energy is still being stored. Close it in an hour."
+        )
     slurm = await _read_slurm(settings, mirror, order)
     failures = [str(note.values["reason"]) for note in slurm.notes if note.code == "unavailable"]
     if failures and not order.force:

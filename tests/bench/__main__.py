@@ -12,6 +12,7 @@ PARTS = [
     "ledger",
     "admin",
     "audit",
+    "commands",
     "polls",
     "report",
     "sacct",

@@ -217,3 +217,17 @@ async def test_an_owner_finds_a_connection_open_while_its_slots_are_lent(start_e
         await until(lambda: engine.seen and upstream.connections._idle)
         monkeypatch.setattr("llmflow.gateway.relay._connect", lambda *_: trio.sleep_forever())
         assert (await gateway.chat()).status_code == 200
+
+
+async def test_an_owners_time_in_a_full_engines_queue_is_waiting_and_not_use(start_simulator, start_gateway):
+    simulator = await start_simulator(slots=1, step=0.01)
+    gateway = await start_gateway(site(simulator.url, capacity=1, extra='health { interval = "20ms" }'))
+    borrower = await gateway.open_chat(await gateway.new_key("b-chem"), stream=True, max_tokens=ENDLESS)
+    await read_until(borrower, b"content")
+    await until(lambda: all(ticket.committed for ticket in gateway.scheduler.running))
+    async with await gateway.open_chat(max_tokens=1) as owner:
+        await until(lambda: any(ticket.waited > 0.3 for ticket in gateway.scheduler.running))
+        await borrower.aclose()
+        await read_until(owner, b"choices")
+    [record] = [record for record in await gateway.records() if record["org"] == "a"]
+    assert 300_000 < record["wait_us"] <= record["latency_us"] - record["slot_us"] + 2

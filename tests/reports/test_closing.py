@@ -40,6 +40,8 @@ def test_figures_that_were_altered_are_refused(books):
 def test_a_month_that_cannot_be_closed_stays_open(books):
     with pytest.raises(OperatorError, match="has not ended"):
         books.report(close=True, now=at("2026-03-31T23:59"))
+    with pytest.raises(OperatorError, match="in an hour"):
+        books.report(close=True, now=at("2026-04-01T00:01"))
     with pytest.raises(Refusal, match="whole month"):
         books.report(start="2026-03-02", end="2026-04", close=True)
     books.configure(PARTNERS + 'slurm {\nsacct_file = "missing"\nsreport_file = "missing"\n}')
@@ -47,6 +49,8 @@ def test_a_month_that_cannot_be_closed_stays_open(books):
         books.report(close=True)
     assert not books.connection.execute("SELECT FROM closed_months").rowcount
     assert books.report(close=True, force=True).closed
+    with pytest.raises(Refusal, match="booked whole"):
+        books.report(start="2026-03-02", end="2026-04", kind="chargeback")
     with pytest.raises(Refusal, match="is closed"):
         books.report(sacct=b"")
 
@@ -54,5 +58,6 @@ def test_a_month_that_cannot_be_closed_stays_open(books):
 def test_a_month_that_overlaps_one_closed_in_another_zone_is_refused(books):
     books.report(close=True)
     books.configure(f'timezone = "Europe/Paris"\n{PARTNERS}')
-    with pytest.raises(OperatorError, match="another time zone"):
-        books.report("2026-04", close=True)
+    for close in (False, True):
+        with pytest.raises(OperatorError, match="another time zone"):
+            books.report("2026-04", close=close)

@@ -40,6 +40,8 @@ def _headlines(partner: Partner, report: Report, say: Wording) -> list[Flowable]
     balance = say.measure(partner.net_gpu_hours, signed=True), say("tile.lent", lent=lent, borrowed=borrowed)
     tokens = say.amounts(partner.token_costs).splitlines()
     priced = say.measure(partner.gpu_hours), say("tile.also", amounts=say.names(tokens)) if tokens else ""
+    if tokens and not partner.gpu_hours:
+        priced = tokens[0], say("tile.also", amounts=say.names(tokens[1:])) if tokens[1:] else ""
     cost = {} if partner.fluids_cost is None else {report.fluids_currency or "": partner.fluids_cost}
     energy = say.measure(partner.kwh), say.amounts(cost)
     drawn = [] if partner.slurm_kwh is None else [say("tile.batch_kwh", kwh=say.measure(partner.slurm_kwh))]
