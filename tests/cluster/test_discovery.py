@@ -98,8 +98,9 @@ async def test_waiters_are_told_when_the_last_job_goes(slurm, start, start_simul
     await slots(gateway, 1)
     async with await gateway.open_chat(max_tokens=30_000), await gateway.open_chat() as waiting:
         await until(lambda: gateway.scheduler.waiting)
-        slurm.jobs.clear()
         slurm.add_job("llmflow-day", "PENDING", start_time=int(time.time()) + 7200)
+        await polls(gateway)
+        slurm.jobs[0]["job_state"] = ["CANCELLED"]
         assert b"retry-after: 72" in await read_until(waiting, b"stopped until")
 
 
@@ -109,7 +110,7 @@ async def test_an_outage_or_private_data_drops_nobody(slurm, start, start_simula
     await slots(gateway, 32)
     good, slurm.token = slurm.token, "another"
     await polls(gateway)
-    slurm.token, slurm.jobs = good, []
+    slurm.jobs, slurm.token = [], good
     await polls(gateway)
     assert (await gateway.chat()).status_code == 200
     slurm.add_job("so the view is whole", user_name="bob")
