@@ -5,16 +5,17 @@ Plain llmflow:M is a job that has yet to announce its port. An owner can change 
 AccountingStorageEnforce anyone can use any account, so each listing is judged from scratch, by user too.
 """
 
+import ipaddress
 import re
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from typing import NamedTuple
 
 from llmflow.cluster.sources.source import CLAIM_PREFIX, Job
 from llmflow.config.slurm import ModelJobs
 
 _HOST = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,251}[A-Za-z0-9])?")
-_IPV6 = re.compile(r"[0-9A-Fa-f]*:[0-9A-Fa-f:.]{1,40}")
 
 
 class Claim(NamedTuple):
@@ -69,5 +70,9 @@ def _objection(job: Job, rules: ModelJobs, users: Collection[str], port: str | N
 
 def instance_url(scheme: str, address: str, port: int) -> str | None:
     """None unless the address is a plain host name or number."""
-    host = address if _HOST.fullmatch(address) else f"[{address}]" if _IPV6.fullmatch(address) else None
-    return host and f"{scheme}://{host}:{port}"
+    if _HOST.fullmatch(address):
+        return f"{scheme}://{address}:{port}"
+    with suppress(ValueError):
+        if not ipaddress.IPv6Address(address).scope_id:
+            return f"{scheme}://[{address}]:{port}"
+    return None

@@ -112,4 +112,7 @@ def test_each_partner_gets_exactly_its_own_row_in_any_tree(read, tops, unit, ind
     printed = [(name, login, (used + unit[1] // 2) // unit[1]) for name, login, used in rows("root", ([], tops), 0)]
     orgs = "".join(f'org "o{number}" {{}}\n' for number in range(len(tops)))
     expected = {name.strip(): used * unit[1] for name, login, used in printed if name.strip()[0] == "o" and not login}
-    assert gpu_seconds(read(sreport=sreport(printed, unit[0]), tree=False, orgs=orgs)) == expected | {"": 0}
+    found = gpu_seconds(read(sreport=sreport(printed, unit[0]), tree=False, orgs=orgs))
+    assert {name: found[name] for name in expected} == expected
+    if indented or unit[0] == "Seconds":  # otherwise rounding can hide that a small lab is inside a partner
+        assert found == expected | {"": 0}
