@@ -42,3 +42,10 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_folded = {candidate.casefold(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name[:200].casefold(), by_folded, n=1)
     return f' Did you mean "{by_folded[nearest[0]]}"?' if nearest else ""
+
+
+def first_error(error: BaseException) -> BaseException:
+    """The first failure inside the groups that nested nurseries wrap around it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

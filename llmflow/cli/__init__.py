@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from llmflow.errors import OperatorError, Refusal
+from llmflow.errors import OperatorError, Refusal, first_error
 
 _MODULES = {
     "account": "account",
@@ -46,10 +46,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except* (OperatorError, Refusal) as group:
-            error: BaseException = group
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            click.echo(error, err=True)
+            click.echo(first_error(group), err=True)
         raise click.exceptions.Exit(1)
 
 

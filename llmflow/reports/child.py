@@ -7,7 +7,7 @@ import anyio.to_process
 import trio
 
 from llmflow.config.settings import Settings
-from llmflow.errors import OperatorError
+from llmflow.errors import OperatorError, first_error
 from llmflow.reports.orders import Order, Rendered
 
 TIMEOUT = 900
@@ -31,7 +31,4 @@ def _produce(settings: Settings, order: Order) -> Rendered:
     try:
         return trio.run(produce, settings, order)
     except ExceptionGroup as group:
-        error: Exception = group
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        raise error from None
+        raise first_error(group) from None

@@ -203,7 +203,7 @@ class RestSource(msgspec.Struct, frozen=True):
 
     def listing(self, users: Collection[str], earlier: Listing | None) -> Listing:
         with self.client() as client:
-            if earlier and int(self._version(client).rpartition(".")[2]) >= STATES_SINCE:
+            if earlier and self._version_number(client) >= STATES_SINCE:
                 with suppress(_NoSuchRoute):
                     if listing := self._changes(client, users, earlier):
                         return listing
@@ -228,7 +228,7 @@ class RestSource(msgspec.Struct, frozen=True):
 
     def coordinators(self) -> dict[str, set[str]]:
         with self.client() as client, suppress(_NoSuchRoute):
-            number = int(self._version(client).rpartition(".")[2])
+            number = self._version_number(client)
             query = "?WithCoordinators=true" if number > 40 else "?with_coords=true" if number == 40 else ""
             accounts = self.get(client, "slurmdb", f"accounts{query}", _Accounts).accounts
             return {account.name: {one.name for one in account.coordinators or ()} for account in accounts}
@@ -262,6 +262,9 @@ class RestSource(msgspec.Struct, frozen=True):
             headers["x-slurm-user-name"] = caller
         verify = self.url.startswith("https:") and httpx.create_ssl_context(str(self.ca_file or "") or True)
         return httpx.Client(base_url=self.url, headers=headers, trust_env=False, verify=verify, timeout=300)
+
+    def _version_number(self, client: httpx.Client) -> int:
+        return int(self._version(client).rpartition(".")[2])
 
     def _version(self, client: httpx.Client) -> str:
         if version := self.api_version or _versions.get(self.url):
